@@ -1,0 +1,88 @@
+"""One spelling for the axes in an op's attributes: counted from the front, and sorted if a set."""
+
+import enum
+from typing import Any, NamedTuple
+
+import tvm
+import tvm_ffi
+from tvm import relax
+
+from relax_cse.ir.ffi import items
+from relax_cse.ir.graph import Node
+
+
+class _Default(enum.Enum):
+    """What `axis=None` means."""
+
+    OTHER = enum.auto()
+    ALL = enum.auto()
+    REVERSED = enum.auto()
+
+
+class _Axes(NamedTuple):
+    fields: tuple[str, ...] = ("axis",)
+    is_set: bool = False
+    of_result: bool = False  # counted in the result, not in the first operand
+    default: _Default = _Default.OTHER
+
+
+_TABLE = {
+    f"relax.{name}": axes
+    for names, axes in [
+        (
+            """argmax argmin argsort concat cumprod cumsum dequantize flip gather_elements quantize
+            repeat scatter_elements slice_scatter sort split take topk
+            nn.batch_norm nn.log_softmax nn.prelu nn.softmax""",
+            _Axes(),
+        ),
+        ("max mean min prod std sum variance", _Axes(is_set=True, default=_Default.ALL)),
+        ("median squeeze", _Axes(is_set=True)),
+        ("expand_dims", _Axes(is_set=True, of_result=True)),
+        ("one_hot stack", _Axes(of_result=True)),
+        ("permute_dims", _Axes(("axes",), default=_Default.REVERSED)),
+        ("nn.layer_norm nn.rms_norm", _Axes(("axes",))),
+        ("nn.group_norm nn.instance_norm", _Axes(("channel_axis", "axes"))),
+        ("reverse_sequence", _Axes(("seq_axis", "batch_axis"))),
+    ]
+    for name in names.split()
+}
+
+
+def normal_fields(call: Node) -> dict[str, Any]:
+    """The attributes of `call` that name axes, in their normal spelling."""
+    axes = _TABLE.get(call.op or "")
+    if axes is None or (rank := _rank((call if axes.of_result else call.operands[0]).ty)) <= 0:
+        return {}
+    attrs = call.expr.attrs
+    return {field: _normal(getattr(attrs, field), rank, axes) for field in axes.fields}
+
+
+def normal_operands(call: Node) -> dict[int, tuple[int, ...]]:
+    """The operands of `call` that name axes, by index, in their normal spelling."""
+    if call.op != "relax.strided_slice" or (rank := _rank(call.operands[0].ty)) <= 0:
+        return {}
+    axes = [axis.maker.expr for axis in call.operands[1].maker.operands]
+    if not axes or any(type(axis) is not tvm.tirx.IntImm for axis in axes):
+        return {}
+    return {1: tuple(_wrap(axis.value, rank) for axis in axes)}
+
+
+def _normal(value: Any, rank: int, axes: _Axes) -> Any:
+    if value is None:
+        every = tuple(range(rank))
+        return {_Default.ALL: every, _Default.REVERSED: every[::-1]}.get(axes.default)
+    if type(value) is not tvm_ffi.Array:
+        return _wrap(int(value), rank)
+    wrapped = [_wrap(int(axis), rank) for axis in items(value)]
+    return tuple(sorted(wrapped) if axes.is_set else wrapped)
+
+
+def _wrap(axis: int, rank: int) -> int:
+    return axis + rank if -rank <= axis < 0 else axis
+
+
+def _rank(ty: Any) -> int:
+    """The rank of a tensor, or of the first in a tuple. Negative if it is not known."""
+    if type(ty) is tvm.ir.TupleType:
+        ty = next(iter(ty.fields), None)
+    return int(ty.ndim) if type(ty) is relax.TensorType else -1

@@ -1,0 +1,223 @@
+"""What one call writes and what its result may share, behind any of Relax's calling conventions."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import tvm
+from tvm import relax
+
+from relax_cse.analysis import types, views
+from relax_cse.analysis.facts import Facts, lookup, pick
+from relax_cse.analysis.kernels import kernel_facts
+from relax_cse.analysis.reasons import Reason
+from relax_cse.ir.ffi import handle, items
+from relax_cse.ir.graph import CALL, LITERAL, TUPLE, Node
+from relax_cse.ir.program import Program
+
+
+class Root(enum.Enum):
+    """Storage that no binding of the function at hand has made."""
+
+    OUTSIDE = enum.auto()  # tensors that callers or unknown code can reach; any two may overlap
+    HIDDEN = enum.auto()  # the insides of opaque objects, and the state of packed functions
+
+
+Place = Node | Root
+
+
+@dataclass(frozen=True, slots=True)
+class Effect:
+    barrier: Reason | None = None  # why two equal calls must both run
+    writes: Sequence[Place] = ()
+    shares: Sequence[Place] = ()  # the result may hold or view these
+    leaks: bool = False  # unknown code may keep what is written, and write to it again later
+    kills: bool = False
+    appends: bool = False
+
+
+NO_EFFECT = Effect()
+
+
+class Convention(NamedTuple):
+    """How an op passes its operands on to the callee, which is the first of them."""
+
+    in_tuple: bool = False  # the arguments come as one tuple
+    fills_result: bool = False  # the result is allocated first, and passed after them
+    pure: bool = True
+
+
+CONVENTIONS = {
+    "relax.call_tir": Convention(in_tuple=True, fills_result=True),
+    "relax.call_tir_with_grad": Convention(in_tuple=True, fills_result=True),
+    "relax.call_tir_inplace": Convention(in_tuple=True, fills_result=True),
+    "relax.dist.call_tir_local_view": Convention(in_tuple=True, fills_result=True),
+    "relax.call_dps_packed": Convention(in_tuple=True, fills_result=True),
+    "relax.call_pure_packed": Convention(),
+    "relax.call_inplace_packed": Convention(),
+    "relax.call_py_func": Convention(in_tuple=True),
+    "relax.invoke_pure_closure": Convention(in_tuple=True),
+    "relax.invoke_closure": Convention(in_tuple=True, pure=False),
+    "relax.call_builtin_with_ctx": Convention(in_tuple=True, pure=False),
+    "relax.vm.call_tir_dyn": Convention(in_tuple=True, pure=False),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Invocation:
+    """A call with its convention removed."""
+
+    callee: Node | None  # None for an op
+    name: str | None
+    args: list[Node]
+    convention: Convention
+    function: Node | None = None  # if the callee is a known Relax function
+
+
+class Calls:
+    def __init__(self, program: Program, exempt: frozenset[str]) -> None:
+        self._program = program
+        self._exempt = exempt
+        self._invocations: dict[Node, Invocation] = {}
+        self._kernels: dict[int, Facts] = {}
+        # What each Relax function does, in terms of its parameters and captures.
+        self.summaries: dict[Node, Effect] = {}
+
+    def invocation(self, call: Node) -> Invocation:
+        if call not in self._invocations:
+            self._invocations[call] = self._unwrap(call)
+        return self._invocations[call]
+
+    def effect(self, call: Node) -> Effect:
+        invocation = self.invocation(call)
+        effect = self._of_callee(call, invocation)
+        if call.op in ("relax.call_tir_inplace", "relax.call_inplace_packed"):
+            targets = _in_place(call, invocation)
+            writes = dict.fromkeys([*effect.writes, *targets])
+            effect = replace(effect, writes=list(writes), shares=[*effect.shares, *targets])
+        if call.op in self._exempt or invocation.name in self._exempt:
+            return replace(effect, barrier=Reason.EXEMPT)
+        if effect.barrier is None and (effect.writes or not invocation.convention.pure):
+            return replace(effect, barrier=Reason.WRITES if effect.writes else Reason.IMPURE)
+        return effect
+
+    def may_view(self, call: Node) -> list[Node]:
+        """The arguments of which lowering may make the result a view."""
+        invocation = self.invocation(call)
+        if invocation.callee is None:
+            facts = lookup(invocation.name or "")
+            copies = (facts and facts.may_only_copy) or views.has_neutral_operand(call)
+        else:
+            kernel = self._program.kernel(invocation.callee)
+            copies = kernel is not None and relax.analysis.has_reshape_pattern(kernel)
+        return views.viewable(call, invocation.args) if copies else []
+
+    def _unwrap(self, call: Node) -> Invocation:
+        if call.op is not None and call.op not in CONVENTIONS:
+            pure = bool(call.expr.op.get_attr("FPurity"))
+            return Invocation(None, call.op, list(call.operands), Convention(pure=pure))
+        callee, *args = call.operands
+        convention = CONVENTIONS.get(call.op or "")
+        if convention is None:
+            convention = Convention(pure=bool(getattr(callee.ty, "purity", False)))
+        if convention.in_tuple:
+            args = _fields(args[0])
+        if callee.maker.op == "relax.make_closure":
+            callee, captured = callee.maker.operands
+            args += _fields(captured)
+        name = self._program.name_of(callee)
+        if call.op == "relax.call_py_func":
+            return Invocation(callee, getattr(callee.maker.expr, "value", None), args, convention)
+        return Invocation(callee, name, args, convention, self._program.relax_function(callee))
+
+    def _of_callee(self, call: Node, invocation: Invocation) -> Effect:
+        if invocation.function is not None:
+            return self._of_function(invocation.function, invocation)
+        kernel = invocation.callee and self._program.kernel(invocation.callee)
+        if kernel is not None:
+            if handle(kernel) not in self._kernels:
+                self._kernels[handle(kernel)] = kernel_facts(kernel)
+            return _of_kernel(self._kernels[handle(kernel)], invocation)
+        facts = lookup(invocation.name or "")
+        return _of_facts(facts, call, invocation) if facts else _of_unknown(call, invocation)
+
+    def _of_function(self, function: Node, invocation: Invocation) -> Effect:
+        summary = self.summaries.get(function, NO_EFFECT)
+        params: Sequence[Place] = function.bodies[0].params
+        actual: dict[Place, Place] = dict(zip(params, invocation.args, strict=False))
+        return replace(
+            summary,
+            writes=[actual.get(place, place) for place in summary.writes],
+            shares=[actual.get(place, place) for place in summary.shares],
+        )
+
+
+def _fields(node: Node) -> list[Node]:
+    """The fields of a tuple. If they are not spelled out, the tuple stands for each of them."""
+    if node.maker.kind is TUPLE:
+        return list(node.maker.operands)
+    return [node] * len(getattr(node.ty, "fields", [None]))
+
+
+def _in_place(call: Node, invocation: Invocation) -> list[Node]:
+    indices = map(int, items(call.expr.attrs.inplace_indices))
+    return pick(invocation.args, (index for index in indices if index >= 0))
+
+
+def _of_kernel(facts: Facts, invocation: Invocation) -> Effect:
+    writes: list[Place] = [*filter(_is_writable, pick(invocation.args, facts.writes))]
+    if facts.barrier is not Reason.UNKNOWN:
+        return Effect(facts.barrier, writes)
+    if invocation.convention.fills_result:
+        return Effect(facts.barrier, [*writes, Root.HIDDEN])
+    return Effect(facts.barrier, [*writes, *Root], leaks=True)
+
+
+def _of_facts(facts: Facts, call: Node, invocation: Invocation) -> Effect:
+    args: list[Node | None] = [*invocation.args]
+    if invocation.convention.fills_result:
+        args += [None] * len(getattr(call.expr.ty_args[0], "fields", [None]))
+    writes: list[Place] = [*filter(None, pick(args, facts.writes))]
+    shares: list[Place] = [*filter(None, pick(args, facts.aliases))]
+    if call.op is None:
+        # Lowering passes a destination buffer like any other argument, and a declaration that
+        # was written for `call_dps_packed` may have left it out.
+        writes += filter(_is_allocation, invocation.args)
+    if facts.barrier is Reason.STATEFUL and not facts.aliases:
+        writes.append(Root.HIDDEN)
+    return Effect(facts.barrier, writes, shares, kills=facts.kills, appends=facts.appends)
+
+
+def _of_unknown(call: Node, invocation: Invocation) -> Effect:
+    callee, convention = invocation.callee, invocation.convention
+    args = [*filter(_is_writable, invocation.args)]
+    shares: list[Place] = [] if convention.fills_result else [*args, *Root]
+    # A call that is marked pure is believed to leave its tensors alone. But TVM's own front ends
+    # also use that mark on calls that update an object, or that return nothing at all.
+    believed = (
+        convention.pure
+        and invocation.name is not None
+        and call.op != "relax.call_py_func"
+        and any(True for _ in types.leaves(call.ty))
+        and not any(types.holds_object(arg.ty) for arg in args)
+    )
+    if believed:
+        return Effect(Reason.UNKNOWN, [Root.HIDDEN], shares)
+    barrier = Reason.UNKNOWN if convention.pure else Reason.IMPURE
+    closure = [callee] if callee is not None and invocation.name is None else []
+    return Effect(barrier, [*args, *closure, *Root], shares, leaks=True)
+
+
+def _is_writable(node: Node) -> bool:
+    maker = node.maker
+    if maker.kind is LITERAL:  # a function counts, since what it returns may then be written
+        return views.is_tensor_constant(maker) or type(maker.expr) is tvm.ir.GlobalVar
+    return not types.is_immutable(node.ty)
+
+
+def _is_allocation(node: Node) -> bool:
+    facts: Any = node.maker.kind is CALL and lookup(node.maker.op or "")
+    return bool(facts) and facts.barrier is Reason.ALLOCATES

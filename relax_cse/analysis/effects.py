@@ -1,0 +1,166 @@
+"""Whether anything in a module could tell that two equal values have become one."""
+
+import functools
+from collections.abc import Hashable, Iterable, Sequence
+
+from relax_cse.analysis import views
+from relax_cse.analysis.calls import CONVENTIONS, Calls, Effect, Place, Root
+from relax_cse.analysis.constants import ConstantNumbers
+from relax_cse.analysis.facts import lookup
+from relax_cse.analysis.reasons import Obstacle, Reason
+from relax_cse.analysis.scalars import has_opaque_scalar
+from relax_cse.analysis.sharing import Sharing
+from relax_cse.analysis.summaries import summarise
+from relax_cse.analysis.writes import Write, WriteLog
+from relax_cse.ir.ffi import handle
+from relax_cse.ir.graph import CALL, IF, PARAM, REFERENCES, Graph, Node, Scope
+from relax_cse.ir.program import Program
+
+
+class Effects:
+    """Merging a later value into an earlier one is invisible if all of these hold.
+
+    1. Computing it does nothing but give a result (`barrier`).
+    2. Its operands hold the same bits both times (`operand_written`).
+    3. Neither result is written once it exists, as the two will share storage (`result_written`).
+    """
+
+    def __init__(self, program: Program, exempt: frozenset[str]) -> None:
+        self._constants = ConstantNumbers()
+        self._program = program
+        self._exempt = exempt
+        self._calls = Calls(program, exempt)
+        self._sharing = Sharing(program, self._calls)
+        self._logs: dict[Scope, WriteLog] = {}  # only for functions in which something is written
+        self._written_constants: set[int] = set()
+        self._written_results: set[Node] = set()  # functions whose callers write to the result
+        self._caches: dict[Node, Node] = {}  # the result of an append, and the cache that it is
+        self._complete = False
+        summarise(program, self._calls, self._sharing)
+        for graph in program.graphs.values():
+            self._record_calls(graph)
+        self._record_callers()
+        self._complete = True
+
+    def barrier(self, node: Node) -> Obstacle | None:
+        """Why `node` must run even if an equal computation has."""
+        if node.kind is IF:
+            graph = self._program.graph_of(self._program.function_of(node.scope))
+            for inner in graph.run_by(node):
+                if has_opaque_scalar(inner):
+                    return Obstacle(Reason.IMPURE, inner)
+                if inner.kind is CALL and (obstacle := self.barrier(inner)):
+                    return obstacle
+        elif node.kind is CALL and not self._is_plain(node.op):
+            reason = self._calls.effect(node).barrier
+            return reason and Obstacle(reason, node)
+        return None
+
+    def operand_written(self, earlier: Node, later: Node) -> Obstacle | None:
+        log = self._logs.get(later.scope.function)
+        if log is None or later.kind in REFERENCES:
+            return None
+        for place in self._reads(later):
+            if write := log.first_between(place, earlier, later):
+                subject = place if isinstance(place, Node) else None
+                return _obstacle(Reason.OPERAND_WRITTEN, subject, write)
+        return None
+
+    def result_written(self, node: Node) -> Obstacle | None:
+        log = self._logs.get(node.scope.function)
+        # Equal references are one object already, so only the end of a name can part them.
+        write = log and log.first_after(node, kills_only=node.kind in REFERENCES)
+        return write and _obstacle(Reason.RESULT_WRITTEN, node, write)
+
+    def constant_key(self, tensor: object) -> Hashable:
+        """Equal for constants with the same bits, unless a write may come to part them."""
+        number = self._constants.of(tensor)
+        return ("written", handle(tensor)) if number in self._written_constants else number
+
+    def _reads(self, node: Node) -> Sequence[Place]:
+        reads: list[Place] = [*node.operands]
+        if node.kind is IF:
+            reads += self._program.graph_of(self._program.function_of(node.scope)).captures(node)
+        if self._written_constants and (node.kind is IF or self._calls.invocation(node).function):
+            reads.append(Root.OUTSIDE)  # the body may hold one of them
+        return reads
+
+    def _is_plain(self, op: str | None) -> bool:
+        facts = lookup(op) if op is not None and op not in CONVENTIONS else None
+        return facts is not None and not (facts.barrier or facts.writes or op in self._exempt)
+
+    def _record_calls(self, graph: Graph) -> None:
+        suspects = {op for op in graph.ops if not self._is_plain(op)}
+        if not suspects:
+            return
+        for node in graph.inside(graph.root):
+            if node.kind is CALL and node.op in suspects:
+                effect = self._calls.effect(node)
+                function = self._program.function_of(node.scope)
+                write = Write(node.position, node, effect.kills)
+                for targets in self._targets(node, effect, function):
+                    self._record(function, write, targets)
+
+    def _targets(self, call: Node, effect: Effect, function: Node) -> Iterable[Sequence[Place]]:
+        if effect.leaks:
+            return [effect.writes]
+        if effect.appends:
+            given = self._calls.invocation(call).args[0].maker
+            cache = self._caches[call] = self._caches.get(given, given)
+            # A view that the host passes in beside its cache shows rows that are filled already.
+            if cache.kind is PARAM and function not in self._sharing.called:
+                return [[Root.HIDDEN]]
+        return [[place] for place in effect.writes]
+
+    def _record_callers(self) -> None:
+        """A caller may write to an argument, and then see whether the result is a view of it."""
+        if self._logs:
+            for function, summary in self._calls.summaries.items():
+                if summary.shares:
+                    self._record(function, _by_caller(function), [Root.OUTSIDE])
+
+    def _record(self, function: Node, write: Write, targets: Sequence[Place]) -> None:
+        """Record a write, and follow it into the results of the functions that it reaches."""
+        pending = [(function, write, targets)]
+        while pending:
+            function, write, targets = pending.pop()
+            for place in self._log(function).record(write, targets):
+                if isinstance(place, Root):
+                    continue
+                if views.is_tensor_constant(place):
+                    self._written_constants.add(self._constants.of(place.expr.value))
+                callee = self._function_behind(place)
+                if callee is not None and callee not in self._written_results:
+                    self._written_results.add(callee)
+                    pending.append((callee, _by_caller(callee), [callee.bodies[0].result]))
+
+    def _function_behind(self, node: Node) -> Node | None:
+        """The Relax function that `node` calls, or that it is and so hands to some caller."""
+        if node.kind is CALL:
+            return self._calls.invocation(node).function
+        return self._program.relax_function(node)
+
+    def _log(self, function: Node) -> WriteLog:
+        scope = function.bodies[0].scope
+        if scope not in self._logs:
+            self._logs[scope] = WriteLog(functools.partial(self._sources, function))
+        return self._logs[scope]
+
+    def _sources(self, function: Node, place: Place) -> Sequence[Place]:
+        # Once all writes are known, a constant that none of them reaches is truly constant.
+        if (
+            self._complete
+            and isinstance(place, Node)
+            and views.is_tensor_constant(place)
+            and self._constants.of(place.expr.value) not in self._written_constants
+        ):
+            return ()
+        return self._sharing.sources(place, function)
+
+
+def _by_caller(function: Node) -> Write:
+    return Write(function.position, None, kills=False)
+
+
+def _obstacle(reason: Reason, subject: Node | None, write: Write) -> Obstacle:
+    return Obstacle(Reason.KILLED if write.kills else reason, subject, write.writer)

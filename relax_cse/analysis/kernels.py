@@ -1,0 +1,111 @@
+"""The facts about a PrimFunc, read from its body rather than taken on trust."""
+
+from collections import defaultdict
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import tirx
+
+from relax_cse.analysis.facts import Facts, lookup, pick
+from relax_cse.analysis.reasons import Reason
+from relax_cse.ir.ffi import handle, items
+
+_PURE = 1  # the highest TCallEffectKind whose result depends on the arguments alone
+
+# Intrinsics that call a function by name, whatever purity they claim for it.
+_CALLS_BY_NAME = {
+    "tirx.call_extern",
+    "tirx.call_pure_extern",
+    "tirx.tvm_call_cpacked",
+    "tirx.tvm_call_packed",
+}
+# These only describe a buffer. What matters is the call that the description goes to.
+_DESCRIBES = {"tirx.tvm_access_ptr", "tirx.tvm_stack_make_array", "tirx.tvm_stack_make_shape"}
+# TVM calls these opaque, but they reach nothing beyond their arguments.
+_SELF_CONTAINED = tuple(
+    "tirx." + prefix
+    for prefix in """assume break_loop continue_loop masked_ mma_ simdgroup_ thread_return tvm_bmma_
+    tvm_fill_fragment tvm_load_matrix_sync tvm_mma_ tvm_storage_sync tvm_store_matrix_sync
+    tvm_thread_allreduce tvm_warp_""".split()
+)
+
+
+def is_pure_intrinsic(callee: Any) -> bool:
+    if type(callee) is not tvm.ir.Op or callee.name in _CALLS_BY_NAME:
+        return False
+    effect = callee.get_attr("TCallEffectKind")
+    if effect is None:
+        return callee.name in ("tirx.ctpop", "tirx.isfinite", "tirx.isinf")  # TVM left them out
+    return int(effect) <= _PURE
+
+
+def kernel_facts(kernel: tirx.PrimFunc) -> Facts:
+    scan = _Scan()
+    tvm_ffi.structural_walk(
+        kernel.body,
+        [
+            (tirx.BufferStore, lambda store: scan.written.add(handle(store.buffer))),
+            (tvm.ir.Call, scan.call),
+            (tirx.TilePrimitiveCall, scan.unknown),
+            (tirx.DeclBuffer, lambda decl: scan.alias(decl.buffer, decl.data)),
+            (tirx.Bind, lambda bind: scan.alias(bind.var, bind.value)),
+            (tvm.s_tir.MatchBufferRegion, lambda match: scan.alias(match.buffer, match.source)),
+        ],
+    )
+    pending = list(scan.written)
+    while pending:
+        sources = scan.sources[pending.pop()] - scan.written
+        scan.written |= sources
+        pending += sources
+    params = items(kernel.params)
+    writes = tuple(index for index, param in enumerate(params) if handle(param) in scan.written)
+    return Facts(scan.barrier, writes)
+
+
+class _Scan:
+    def __init__(self) -> None:
+        self.barrier: Reason | None = None
+        self.written: set[int] = set()
+        self.sources: defaultdict[int, set[int]] = defaultdict(set)  # what a name points into
+
+    def alias(self, name: Any, target: Any) -> None:
+        self.sources[handle(name)] |= _addresses(target)
+
+    def call(self, call: Any) -> None:
+        callee = call.op
+        name = callee.name if type(callee) is tvm.ir.Op else ""
+        if name in _DESCRIBES or is_pure_intrinsic(callee):
+            return
+        args = items(call.args)
+        if name.startswith(_SELF_CONTAINED):
+            self.written |= _addresses(args)
+        elif name in _CALLS_BY_NAME and (facts := lookup(getattr(args[0], "value", ""))):
+            self.barrier = self.barrier or facts.barrier
+            self.written |= _addresses(pick(args[1:], facts.writes))
+        else:
+            self.unknown(call)
+
+    def unknown(self, call: Any) -> None:
+        self.barrier = Reason.UNKNOWN
+        self.written |= _addresses(call.args)
+
+
+def _addresses(part: Any) -> set[int]:
+    """The buffers and pointers that `part` exposes, as opposed to those it merely loads from."""
+    found: set[int] = set()
+
+    def visit_call(call: Any) -> None:
+        if getattr(call.op, "name", "") == "tirx.address_of":
+            found.add(handle(getattr(call.args[0], "source", call.args[0])))
+
+    tvm_ffi.structural_walk(
+        part,
+        [
+            (tvm.ir.TensorLoad, lambda _: tvm_ffi.WalkResult.SKIP),
+            (tvm.ir.Call, visit_call),
+            (tvm.ir.Var, lambda var: found.add(handle(var))),
+        ],
+        order="pre",
+    )
+    return found

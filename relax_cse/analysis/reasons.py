@@ -1,0 +1,41 @@
+"""Why a binding was merged with its twin, or why it was not."""
+
+import enum
+from typing import NamedTuple
+
+from relax_cse.ir.graph import Node
+
+
+class Reason(enum.Enum):
+    """The ground of a decision. `EQUAL` is a merge, and every other member is a refusal."""
+
+    EQUAL = "equal"
+
+    # The computation has to run each time.
+    IMPURE = "impure"
+    WRITES = "writes"
+    RANDOM = "random"
+    STATEFUL = "stateful"
+    ALLOCATES = "allocates"
+    COLLECTIVE = "collective"
+    CHECKPOINT = "checkpoint"
+    UNKNOWN = "unknown"
+    EXEMPT = "exempt"
+
+    # Something else in the program could tell the two values apart.
+    OPERAND_WRITTEN = "operand_written"
+    RESULT_WRITTEN = "result_written"
+    KILLED = "killed"
+
+    # The earlier variable cannot, or should not, take the later one's place.
+    OUT_OF_SCOPE = "out_of_scope"
+    TYPE = "type"
+    RECOMPUTED = "recomputed"
+
+
+class Obstacle(NamedTuple):
+    """What stands in the way of a merge: `culprit` does something to `subject`."""
+
+    reason: Reason
+    subject: Node | None = None
+    culprit: Node | None = None

@@ -1,0 +1,74 @@
+"""Scalar expressions: which are opaque, and a normal form for symbolic sizes."""
+
+from collections import Counter
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import tirx
+
+from relax_cse.analysis.kernels import is_pure_intrinsic
+from relax_cse.ir.graph import LITERAL, Node
+
+# A sum of products: each sorted tuple of factors, given as numbers, and its coefficient.
+Polynomial = dict[tuple[int, ...], int]
+
+# Multiplying out can double the terms at each step, so larger products stay whole.
+_MAX_TERMS = 64
+_TRANSPARENT = (tvm.ir.GenericConst, tvm.ir.GlobalVar, tvm.ir.StringImm, tirx.IntImm, tirx.FloatImm)
+
+
+def is_opaque(expr: Any) -> bool:
+    """Whether this node reads memory or calls out, and so may give a new value each time."""
+    cls = type(expr)
+    return cls is tvm.ir.TensorLoad or (cls is tvm.ir.Call and not is_pure_intrinsic(expr.op))
+
+
+def has_opaque_scalar(node: Node) -> bool:
+    """Whether `node` evaluates an opaque scalar, as its value or as an inline operand."""
+    inline = [operand for operand in node.operands if operand.var is None]
+    return any(each.kind is LITERAL and _contains_opaque(each.expr) for each in (node, *inline))
+
+
+def _contains_opaque(literal: Any) -> bool:
+    if type(literal) in _TRANSPARENT:
+        return False
+    stop = tvm_ffi.structural_walk(
+        literal,
+        (
+            (tvm.ir.Call, tvm.ir.TensorLoad),
+            lambda expr: tvm_ffi.VisitInterrupt() if is_opaque(expr) else None,
+        ),
+    )
+    return stop is not None
+
+
+def add(left: Polynomial, right: Polynomial, sign: int) -> Polynomial | None:
+    """`left + sign * right`, or None if that has too many terms."""
+    total = Counter(left)
+    total.update({factors: sign * coefficient for factors, coefficient in right.items()})
+    return _trimmed(total)
+
+
+def multiply(left: Polynomial, right: Polynomial) -> Polynomial | None:
+    """`left * right`, or None if that has too many terms or factors."""
+    total: Counter[tuple[int, ...]] = Counter()
+    for left_factors, left_coefficient in left.items():
+        for right_factors, right_coefficient in right.items():
+            total[tuple(sorted(left_factors + right_factors))] += (
+                left_coefficient * right_coefficient
+            )
+    return _trimmed(total)
+
+
+def _trimmed(total: Polynomial) -> Polynomial | None:
+    terms = {factors: coefficient for factors, coefficient in total.items() if coefficient}
+    too_large = len(terms) > _MAX_TERMS or any(len(factors) > _MAX_TERMS for factors in terms)
+    return None if too_large else terms
+
+
+def divide_exactly(left: Polynomial, right: Polynomial) -> Polynomial | None:
+    """`left / right` for a constant that divides every term. Sizes are taken not to overflow."""
+    if right.keys() != {()} or any(coefficient % right[()] for coefficient in left.values()):
+        return None
+    return {factors: coefficient // right[()] for factors, coefficient in left.items()}

@@ -1,0 +1,60 @@
+"""What calling each Relax function does, found from its body and from those of its callees."""
+
+from collections import defaultdict
+
+from relax_cse.analysis.calls import NO_EFFECT, Calls, Effect, Root
+from relax_cse.analysis.reasons import Reason
+from relax_cse.analysis.scalars import has_opaque_scalar
+from relax_cse.analysis.sharing import Sharing
+from relax_cse.ir import trampoline
+from relax_cse.ir.graph import CALL, Node
+from relax_cse.ir.program import Program
+from relax_cse.ir.trampoline import Recursive
+
+
+def summarise(program: Program, calls: Calls, sharing: Sharing) -> None:
+    """Fill `calls.summaries`. They start empty and only grow, so recursion settles."""
+    nodes = {function: [*program.graph_of(function).run_by(function)] for function in sharing.called}
+    callers: defaultdict[Node, set[Node]] = defaultdict(set)
+    order: list[Node] = []  # callees first, so that without recursion one round is enough
+    entered: set[Node] = set()
+
+    def enter(function: Node) -> Recursive[None]:
+        entered.add(function)
+        for node in nodes[function]:
+            if node.kind is CALL and (callee := calls.invocation(node).function):
+                callers[callee].add(function)
+                if callee not in entered:
+                    yield enter(callee)
+        order.append(function)
+
+    for function in nodes:
+        if function not in entered:
+            trampoline.run(enter(function))
+
+    stale = set(order)
+    while stale:
+        for function in order:
+            if function in stale:
+                stale.remove(function)
+                old = calls.summaries.get(function, NO_EFFECT)
+                new = calls.summaries[function] = _summary(function, nodes[function], calls, sharing)
+                if _size(new) != _size(old):
+                    stale |= callers[function]
+        order.reverse()  # news travels both ways round a cycle
+
+
+def _summary(function: Node, nodes: list[Node], calls: Calls, sharing: Sharing) -> Effect:
+    effects = [calls.effect(node) for node in nodes if node.kind is CALL]
+    leaks = any(effect.leaks for effect in effects)
+    writes = sharing.inputs_behind((each for effect in effects for each in effect.writes), function)
+    shares = sharing.inputs_behind([function.bodies[0].result, *(Root if leaks else ())], function)
+    # A write that stays inside the function does not show.
+    barriers = [effect.barrier for effect in effects if effect.barrier is not Reason.WRITES]
+    if not function.expr.is_pure or any(map(has_opaque_scalar, nodes)):
+        barriers.append(Reason.IMPURE)
+    return Effect(next(filter(None, barriers), None), writes, shares, leaks)
+
+
+def _size(summary: Effect) -> tuple[bool, int, int, bool]:
+    return summary.barrier is not None, len(summary.writes), len(summary.shares), summary.leaks

@@ -1,0 +1,164 @@
+"""Exact numbers for literals, types and attributes.
+
+`structural_equal` will not do here: it takes all NaNs for one, ignores a tensor's device, lets
+types rebind outer symbols, and knows nothing of variables that hold equal values.
+"""
+
+import struct
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import relax, tirx
+
+from relax_cse.analysis import scalars
+from relax_cse.analysis.scalars import Polynomial
+from relax_cse.ir import trampoline
+from relax_cse.ir.ffi import field_names, handle, items
+from relax_cse.ir.trampoline import Recursive
+
+_SIGNS = {tirx.Add: 1, tirx.Sub: -1}
+_DIVISIONS = (tirx.FloorDiv, tirx.FloorMod)
+_FULLY_REFLECTED = (tvm.ir.Expr, tvm.ir.Type, tvm.ir.Attrs)
+# These hold neither floats nor tensors, so TVM's own comparison is exact.
+_STRUCTURAL = (
+    tirx.IndexMap,
+    tvm.ir.GlobalInfo,
+    relax.distributed.Placement,
+)
+
+
+class Incomparable(Exception):
+    """The term may have another value each time that it is evaluated."""
+
+
+class Interner:
+    """Gives equal keys one number. Numbers are negative, to stay apart from positions."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[Hashable, int] = {}
+
+    def __call__(self, key: Hashable) -> int:
+        return self._numbers.setdefault(key, ~len(self._numbers))
+
+
+class Terms:
+    """Two terms get one number only if either could replace the other.
+
+    `variable` maps a variable to its number, or to the literal that it is bound to. `tensor`
+    maps a constant tensor to a key.
+    """
+
+    def __init__(
+        self, intern: Interner, variable: Callable[[Any], Any], tensor: Callable[[Any], Hashable]
+    ) -> None:
+        self._intern = intern
+        self._variable = variable
+        self._tensor = tensor
+        # By handle. Each entry holds its object, which keeps the handle valid.
+        self._numbers: dict[int, tuple[int, Any]] = {}
+        self._polynomials: dict[int, Polynomial] = {}  # by number, of sums and products
+
+    def number(self, term: Any) -> int:
+        """Raises `Incomparable` if `term` holds an opaque scalar."""
+        return self._quick(term) or trampoline.run(self._compound(term))
+
+    def _quick(self, term: Any) -> int | None:
+        """The number of a leaf, or of a term that has been seen before."""
+        cls = type(term)
+        if cls is tirx.IntImm:
+            return self._integer(term.value, term.ty.dtype)
+        if term is None or cls in (int, bool, str, bytes):
+            return self._intern((cls, term))
+        if cls is float:
+            return self._intern((float, struct.pack("d", term)))
+        if isinstance(term, str):  # TVM's strings and dtypes
+            return self._intern((str, str(term)))
+        if cls is tvm.ir.GlobalVar:
+            return self._intern((cls, str(term.name_hint)))
+        if cls is relax.ExternFunc:
+            return self._intern((cls, str(term.global_symbol)))
+        if cls is tvm.ir.EnvFunc:
+            return self._intern((cls, str(term.name)))
+        if not hasattr(term, "__chandle__"):
+            return self._intern((cls, repr(term)))  # a device
+        known = self._numbers.get(handle(term))
+        return known and known[0]
+
+    def _compound(self, term: Any) -> Recursive[int]:
+        cls = type(term)
+        if cls in (relax.Var, relax.DataflowVar):
+            meaning = self._variable(term)
+            if type(meaning) is int:
+                number = meaning
+            else:
+                number = self._quick(meaning) or (yield self._compound(meaning))
+        elif scalars.is_opaque(term):
+            raise Incomparable
+        elif (parts := _parts(term)) is None:
+            number = self._intern((cls, self._atom(term)))
+        else:
+            numbers = []
+            for part in parts:
+                numbers.append(self._quick(part) or (yield self._compound(part)))
+            number = self._arithmetic(term, numbers) or self._intern((cls, *numbers))
+        self._numbers[handle(term)] = number, term
+        return number
+
+    def _atom(self, term: Any) -> Hashable:
+        if isinstance(term, tvm_ffi.Tensor):
+            return self._tensor(term)
+        if isinstance(term, _STRUCTURAL):
+            return tvm_ffi.StructuralKey(term)  # type: ignore[no-any-return]
+        return int(handle(term))  # it may have state that reflection does not show
+
+    def _integer(self, value: int, dtype: str) -> int:
+        number = self._intern((tirx.IntImm, dtype, value))
+        if dtype == "int64":
+            self._polynomials[number] = {(): value} if value else {}
+        return number
+
+    def _arithmetic(self, term: Any, numbers: list[int]) -> int | None:
+        """The number of an int64 term's normal form, which holds under wrap-around too."""
+        cls = type(term)
+        is_arithmetic = cls in _SIGNS or cls is tirx.Mul or cls in _DIVISIONS
+        if not is_arithmetic or term.ty.dtype != "int64":
+            return None
+        left, right = (self._polynomials.get(each, {(each,): 1}) for each in numbers[:2])
+        if cls in _DIVISIONS:
+            result = scalars.divide_exactly(left, right)
+            if cls is tirx.FloorMod and result is not None:
+                result = {}
+        elif cls is tirx.Mul:
+            result = scalars.multiply(left, right)
+        else:
+            result = scalars.add(left, right, _SIGNS[cls])
+        return None if result is None else self._polynomial(result)
+
+    def _polynomial(self, polynomial: Polynomial) -> int:
+        if polynomial.keys() <= {()}:
+            return self._integer(polynomial.get((), 0), "int64")
+        (factors, coefficient), *others = polynomial.items()
+        if len(factors) == coefficient == 1 and not others:
+            return factors[0]
+        number = self._intern(frozenset(polynomial.items()))
+        self._polynomials[number] = polynomial
+        return number
+
+
+def _parts(term: Any) -> list[Any] | None:
+    """All that sets `term` apart from others of its class, or None if that cannot be listed."""
+    cls = type(term)
+    if cls is tvm_ffi.Array:
+        return items(term)
+    if cls is relax.ShapeExpr:
+        return items(term.values)
+    if cls is relax.Tuple:
+        return items(term.fields)
+    if cls is tvm.ir.DictAttrs or cls is tvm_ffi.Map:
+        entries = sorted(term.items(), key=lambda entry: str(entry[0]))
+        return [part for entry in entries for part in entry]
+    if cls is not tvm.ir.Op and isinstance(term, _FULLY_REFLECTED):
+        return [getattr(term, name) for name in field_names(cls)]
+    return None

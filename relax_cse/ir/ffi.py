@@ -1,0 +1,42 @@
+"""The cheapest ways to reach TVM's objects from Python.
+
+TVM's Python classes check and convert their arguments, which costs several times more than the
+global functions behind them.
+"""
+
+import functools
+from typing import Any
+
+import tvm  # noqa: F401  (registers the functions below)
+import tvm_ffi
+
+_size = tvm_ffi.get_global_func("ffi.ArraySize")
+_item = tvm_ffi.get_global_func("ffi.ArrayGetItem")
+
+make_call = tvm_ffi.get_global_func("ir.Call")  # (ty, op, args, attrs, ty_args, span)
+make_binding = tvm_ffi.get_global_func("relax.VarBinding")  # (var, value, span)
+set_type = tvm_ffi.get_global_func("relax.UpdateType")  # only for a node that has none yet
+
+# An object's address. It identifies the object only while the object is alive.
+handle = tvm_ffi.Object.__chandle__
+
+
+def items(array: Any) -> list[Any]:
+    """`list(array)`, three times as fast."""
+    size = _size(array)
+    if size == 1:
+        return [_item(array, 0)]
+    if size == 2:
+        return [_item(array, 0), _item(array, 1)]
+    return [_item(array, index) for index in range(size)]
+
+
+@functools.cache
+def field_names(cls: Any) -> tuple[str, ...]:
+    """The reflected fields of a node class, inherited ones too, without the span."""
+    names: list[str] = []
+    info = cls.__tvm_ffi_type_info__
+    while info is not None:
+        names += [field.name for field in info.fields if field.name != "span"]
+        info = info.parent_type_info
+    return tuple(names)

@@ -1,0 +1,170 @@
+"""A Relax function as a flat list of Python nodes.
+
+Crossing into TVM costs more than anything else that a pass does, so each function is read once.
+The list is in program order, with a nested body ahead of the node that owns it. Analyses are
+therefore plain loops, and "before", "after" and "inside" are comparisons of positions.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from tvm import relax
+
+
+class Kind(enum.Enum):
+    """What a node is. The comments list its operands."""
+
+    PARAM = enum.auto()
+    LITERAL = enum.auto()  # none: a constant, shape, scalar, string or global name
+    ALIAS = enum.auto()  # the variable
+    TUPLE = enum.auto()  # the fields
+    FIELD = enum.auto()  # the tuple
+    CAST = enum.auto()  # the value; a cast of an inline call or `if` has the kind of that instead
+    CALL = enum.auto()  # the arguments, after the callee unless that is an op
+    IF = enum.auto()  # the condition
+    FUNCTION = enum.auto()
+    RESULT = enum.auto()  # what a body returns
+
+    __hash__ = object.__hash__  # Enum's own is written in Python, and slow
+
+
+# Looking a member up on its class is slow too.
+PARAM, LITERAL, ALIAS, TUPLE, FIELD, CAST, CALL, IF, FUNCTION, RESULT = Kind
+
+# These compute nothing: they name, group or check values that exist already.
+REFERENCES = frozenset({LITERAL, ALIAS, TUPLE, FIELD, CAST, FUNCTION})
+
+
+class Scope:
+    """A function body, a branch or a dataflow block. It covers positions `start` to `end`."""
+
+    __slots__ = ("end", "function", "is_dataflow", "parent", "rival", "sealed", "start")
+
+    def __init__(self, parent: Scope | None, start: int) -> None:
+        self.parent = parent
+        self.start = self.end = start
+        self.function: Scope = parent.function if parent else self
+        self.is_dataflow = False
+        self.rival: Scope | None = None  # of a false branch, the true one: they never both run
+        self.sealed: bool = parent.sealed if parent else False  # nothing in it may be rewritten
+
+
+@dataclass(frozen=True, slots=True)
+class Boundary:
+    """The step at which a scope opens or closes."""
+
+    scope: Scope
+    opens: bool
+
+
+class Node:
+    """A parameter, a binding, or an expression written inline."""
+
+    __slots__ = (
+        "binding",
+        "bodies",
+        "expr",
+        "kind",
+        "op",
+        "operands",
+        "origin",
+        "position",
+        "scope",
+        "var",
+    )
+
+    def __init__(self, kind: Kind, expr: Any, scope: Scope, position: int) -> None:
+        self.kind = kind
+        self.expr = expr
+        self.scope = scope
+        self.position = position
+        self.var: Any = None  # None if inline
+        self.binding: Any = None
+        self.op: str | None = None
+        self.operands: tuple[Node, ...] = ()
+        self.bodies: tuple[Body, ...] = ()
+        self.origin: Node | None = None  # see `maker`
+
+    @property
+    def maker(self) -> Node:
+        """The node that made this very object, behind any aliases, casts and known fields."""
+        return self.origin or self
+
+    @property
+    def ty(self) -> Any:
+        return (self.expr if self.var is None else self.var).ty
+
+    @property
+    def pattern(self) -> Any:
+        """The type that a `match_cast` checks, or None for any other node."""
+        return self.binding.ty if type(self.binding) is relax.MatchCast else None
+
+    @property
+    def is_block_local(self) -> bool:
+        return type(self.var) is relax.DataflowVar
+
+    @property
+    def start(self) -> int:
+        """The position at which this node's bodies begin, or its own if it has none."""
+        return self.bodies[0].scope.start if self.bodies else self.position
+
+
+@dataclass(frozen=True, slots=True)
+class Block:
+    original: Any
+    bindings: list[Node]
+
+
+@dataclass(frozen=True, slots=True)
+class Body:
+    """A branch of an `if`, or the inside of a function."""
+
+    original: Any
+    scope: Scope
+    params: list[Node]
+    blocks: list[Block]
+    result: Node
+
+
+@dataclass(eq=False)
+class Graph:
+    """One global function, with all that is nested in it."""
+
+    name: str
+    # Indexed by position. Inline literals have no step, and are reached as operands.
+    steps: list[Node | Boundary] = field(default_factory=list)
+    variables: dict[int, Node] = field(default_factory=dict)  # by handle
+    functions: list[Node] = field(default_factory=list)  # inner ones first
+    globals: list[Node] = field(default_factory=list)  # each mention of a function by name
+    ops: set[str | None] = field(default_factory=set)  # None stands for calls of functions
+    _captures: dict[Node, dict[Node, None]] = field(default_factory=dict)
+
+    @property
+    def root(self) -> Node:
+        return self.functions[-1]
+
+    def inside(self, owner: Node) -> list[Node]:
+        """Every node in the bodies of `owner`, at any depth."""
+        return [step for step in self.steps[owner.start : owner.position] if type(step) is Node]
+
+    def run_by(self, owner: Node) -> Iterator[Node]:
+        """The nodes that may run when `owner`'s bodies do, which leaves out closures' own."""
+        function = owner.bodies[0].scope.function
+        return (node for node in self.inside(owner) if node.scope.function is function)
+
+    def captures(self, owner: Node) -> dict[Node, None]:
+        """The outer variables that the bodies of `owner` use, as an ordered set."""
+        if owner not in self._captures:
+            start = owner.start
+            self._captures[owner] = dict.fromkeys(
+                operand
+                for node in self.inside(owner)
+                for operand in node.operands
+                # An enclosing function has a later position, though it is defined outside.
+                if not start <= operand.position <= owner.position
+            )
+        return self._captures[owner]

@@ -1,0 +1,177 @@
+"""Common-subexpression elimination."""
+
+import functools
+import re
+from collections.abc import Hashable, Iterable
+
+import tvm
+import tvm_ffi
+
+from relax_cse.analysis import types
+from relax_cse.analysis.effects import Effects
+from relax_cse.analysis.reasons import Obstacle, Reason
+from relax_cse.analysis.values import ValueNumbers
+from relax_cse.ir.graph import ALIAS, CALL, Graph, Node
+from relax_cse.ir.merges import Merges
+from relax_cse.ir.program import Program
+from relax_cse.ir.symbols import may_occur_in_types
+from relax_cse.ir.walk import ScopedWalk, outlives
+from relax_cse.ir.write import write
+from relax_cse.passes import decisions
+
+NAME = "relax_cse.EliminateCommonSubexpr"
+
+# `Gradient` marks what it recomputes by this suffix alone, to which a counter may be added.
+_RECOMPUTED = re.compile(r"_cp_?\d*$")
+
+
+def EliminateCommonSubexpr(
+    call_only: bool = False, *, exempt: Iterable[str] = ()
+) -> tvm.transform.Pass:
+    """A pass that binds each duplicate to the earliest equal variable, and uses that one instead.
+
+    Args:
+        call_only: Merge only calls, and leave tuples, casts, branches and the rest as they are.
+        exempt: Names of ops, packed functions and global functions whose calls never merge.
+            The body of such a global function is left alone too.
+    """
+    names = list(exempt) if isinstance(exempt, Iterable) and not isinstance(exempt, str) else None
+    if names is None or not all(isinstance(name, str) for name in names):
+        raise TypeError(f"exempt must be a list of names, not {exempt!r}")
+    if isinstance(call_only, tvm.IRModule):
+        raise TypeError("make the pass, then apply it: EliminateCommonSubexpr()(mod)")
+    exempted = frozenset(names)
+
+    def transform(mod: tvm.IRModule, _context: tvm.transform.PassContext) -> tvm.IRModule:
+        program = Program(mod)
+        effects = Effects(program, exempted)
+        rewritten = {}
+        for name, graph in program.graphs.items():
+            if name not in exempted:
+                merges = _Eliminator(graph, effects, bool(call_only)).run()
+                if merges.survivors:
+                    rewritten[name] = write(merges)
+        return program.with_functions(rewritten)
+
+    return tvm.transform.module_pass(transform, opt_level=1, name=NAME)
+
+
+# This is where `Sequential` looks for a pass that another names in `required=`.
+tvm_ffi.register_global_func(f"transform.{NAME}", EliminateCommonSubexpr, override=True)
+
+
+class _Eliminator:
+    """Decides the merges in one function. The walk's table is keyed by each binding's leader."""
+
+    def __init__(self, graph: Graph, effects: Effects, call_only: bool) -> None:
+        self._graph = graph
+        self._effects = effects
+        self._call_only = call_only
+        self._walk = ScopedWalk(graph)
+        self._values = ValueNumbers(graph, effects)
+        self._merges = Merges(graph)
+        self._leaders: dict[Node, Node] = {}  # only of those that are not their own
+        self._verdicts: list[decisions.Verdict] = []
+
+    def run(self) -> Merges:
+        walk, add = self._walk, self._values.add
+        for node in walk:
+            leader = add(node)
+            if node.binding is None or node.scope.sealed:
+                continue
+            if node.kind is CALL and leader is node:  # the common case, kept short for speed
+                walk.table.set(node, (node,))
+            else:
+                self._visit(node, leader)
+        decisions.publish(self._graph.name, self._verdicts)
+        return self._merges
+
+    def _visit(self, node: Node, leader: Node) -> None:
+        if node.kind is CALL or not self._call_only:
+            if node.kind is ALIAS:
+                self._visit_alias(node)
+            else:
+                self._leaders[node] = leader
+                self._visit_twin(node, leader, leader)
+        if not node.is_block_local and node.scope.is_dataflow:
+            self._export(node)
+
+    def _visit_alias(self, alias: Node) -> None:
+        """An alias repeats another of the same variable, unless it is what a merge leaves."""
+        named = self._merges.operand(alias.operands[0], alias)
+        # Merges leave aliases that are unused wherever their survivor is in scope. Merging those
+        # in turn would give every second run something to change.
+        user = self._first_users.get(alias)
+        if user is not None and outlives(named, user) and not may_occur_in_types(alias):
+            self._visit_twin(alias, (ALIAS, named), alias)
+
+    def _visit_twin(self, node: Node, key: Hashable, leader: Node) -> None:
+        """Merge `node` into the earliest candidate that can replace it, or make it one itself."""
+        candidates = self._walk.table.get(key) or ()
+        refusal: decisions.Verdict | None = None
+        usable = []
+        for candidate in candidates:
+            # What spoils a candidate for this twin spoils it for all later ones, so it is dropped.
+            obstacle = self._spoiled(candidate, node)
+            if obstacle is None:
+                usable.append(candidate)
+                obstacle = self._unsuited(candidate, node)
+            if obstacle is None:
+                return self._merge(node, candidate)
+            refusal = refusal or (node, candidate, obstacle)
+        if refusal is None and leader is not node and leader.var is not None:
+            obstacle = self._effects.barrier(node) or Obstacle(Reason.OUT_OF_SCOPE, leader)
+            refusal = node, leader, obstacle
+        if refusal is not None:
+            self._verdicts.append(refusal)
+            if _is_recomputed(node):
+                usable = []  # reusing the original from here on would keep it alive after all
+        return self._walk.table.set(key, (*usable, node))
+
+    def _spoiled(self, candidate: Node, node: Node) -> Obstacle | None:
+        effects = self._effects
+        return (
+            effects.barrier(node)
+            or effects.result_written(candidate)
+            or effects.operand_written(self._values.source(candidate), node)
+        )
+
+    def _unsuited(self, candidate: Node, node: Node) -> Obstacle | None:
+        if _is_recomputed(node):
+            return Obstacle(Reason.RECOMPUTED, node)
+        # The users of `node` were checked against its type, and are not inferred again.
+        if not types.stands_in(candidate.ty, node.ty):
+            return Obstacle(Reason.TYPE, candidate)
+        return self._effects.result_written(node)
+
+    def _merge(self, duplicate: Node, survivor: Node) -> None:
+        # The bodies of the duplicate go, and what was decided inside them with them.
+        while self._verdicts and self._verdicts[-1][0].position > duplicate.start:
+            self._verdicts.pop()
+        self._verdicts.append((duplicate, survivor, None))
+        self._values.unite(duplicate, survivor)
+        self._merges.add(duplicate, survivor)
+
+    def _export(self, output: Node) -> None:
+        """An output that passes on a block-local value stands for that value after the block."""
+        table = self._walk.table
+        for holder in self._merges.survivors.get(output), self._values.source(output):
+            if holder is not None and holder.is_block_local:
+                key = self._leaders.get(holder, holder)
+                candidates = table.get(key) or ()
+                if holder in candidates and all(each.is_block_local for each in candidates):
+                    table.set(key, (*candidates, output))
+
+    @functools.cached_property
+    def _first_users(self) -> dict[Node, Node]:
+        """The first use of each alias in its own function."""
+        return {
+            operand: node
+            for node in reversed(self._graph.inside(self._graph.root))
+            for operand in node.operands
+            if operand.kind is ALIAS and operand.scope.function is node.scope.function
+        }
+
+
+def _is_recomputed(node: Node) -> bool:
+    return _RECOMPUTED.search(node.var.name) is not None

@@ -1,0 +1,101 @@
+"""The record of each merge, and of each twin that stayed."""
+
+import contextlib
+import contextvars
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from relax_cse.analysis.reasons import Obstacle, Reason
+from relax_cse.ir.graph import Node
+
+_WHY = {
+    Reason.IMPURE: "{subject} has side effects",
+    Reason.WRITES: "{subject} writes in place",
+    Reason.RANDOM: "{subject} is a random draw",
+    Reason.STATEFUL: "{subject} depends on hidden state",
+    Reason.ALLOCATES: "{subject} allocates storage of its own",
+    Reason.COLLECTIVE: "{subject} is a collective, which every worker must issue",
+    Reason.CHECKPOINT: "{subject} marks a checkpoint",
+    Reason.UNKNOWN: "nothing is known about what {subject} calls (see relax_cse.declare)",
+    Reason.EXEMPT: "{subject} is exempt",
+    Reason.OPERAND_WRITTEN: "{subject} may be overwritten in between by {culprit}",
+    Reason.RESULT_WRITTEN: "{subject} may be overwritten in place by {culprit}",
+    Reason.KILLED: "{subject} may be freed by {culprit}",
+    Reason.OUT_OF_SCOPE: "{subject} is not in scope there",
+    Reason.TYPE: "the type of {subject} does not say all that is needed",
+    Reason.RECOMPUTED: "{subject} is a checkpoint's deliberate recomputation",
+}
+
+
+@dataclass(frozen=True)
+class Decision:
+    """What became of a binding that repeats an earlier one. It holds no part of the module."""
+
+    function: str
+    """The global function that holds both bindings."""
+    variable: str
+    """The later variable."""
+    twin: str
+    """The earlier variable."""
+    reason: Reason
+    explanation: str
+    """The decision and its reason, in plain words."""
+
+    @property
+    def merged(self) -> bool:
+        return self.reason is Reason.EQUAL
+
+    def __str__(self) -> str:
+        return self.explanation
+
+
+_records: contextvars.ContextVar[tuple[list[Decision], ...]] = contextvars.ContextVar(
+    "relax_cse.records", default=()
+)
+
+
+@contextlib.contextmanager
+def record_decisions() -> Iterator[list[Decision]]:
+    """Collect, in program order, the decisions of the passes that this thread runs in the block."""
+    decisions: list[Decision] = []
+    token = _records.set((*_records.get(), decisions))
+    try:
+        yield decisions
+    finally:
+        _records.reset(token)
+
+
+Verdict = tuple[Node, Node, Obstacle | None]  # a binding, its twin, and why they did not merge
+
+
+def publish(function: str, verdicts: list[Verdict]) -> None:
+    """Put verdicts into words, if anyone is recording."""
+    if records := _records.get():
+        decisions = [_decision(function, *verdict) for verdict in verdicts]
+        for record in records:
+            record += decisions
+
+
+def _decision(function: str, node: Node, twin: Node, obstacle: Obstacle | None) -> Decision:
+    names = str(node.var.name), str(twin.var.name)
+    repeats = f"{_describe(node)} repeats {_describe(twin)}"
+    if obstacle is None:
+        return Decision(function, *names, Reason.EQUAL, f"{repeats}, and now reuses it")
+    why = _WHY[obstacle.reason].format(
+        subject=_describe(obstacle.subject) if obstacle.subject else "a constant that it reads",
+        culprit=_describe(obstacle.culprit) if obstacle.culprit else "a caller",
+    )
+    return Decision(function, *names, obstacle.reason, f"{repeats}, but {why}")
+
+
+def _describe(node: Node) -> str:
+    # TVMScript names the result of a bare call `_`.
+    if node.var is not None and node.var.name not in ("", "_"):
+        return f"`{node.var.name}`"
+    if node.op is None and not node.operands:
+        return "an inline value"
+    for callee in node.operands[:1]:
+        name = getattr(callee.expr, "global_symbol", getattr(callee.expr, "name_hint", None))
+        if name and callee.var is None:
+            return f"a call of `{name}`"
+    return f"a call of `{node.op}`" if node.op else "an unnamed value"
