@@ -57,14 +57,13 @@ def normal_fields(call: Node) -> dict[str, Any]:
     return {field: _normal(getattr(attrs, field), rank, axes) for field in axes.fields}
 
 
-def normal_operands(call: Node) -> dict[int, tuple[int, ...]]:
-    """The operands of `call` that name axes, by index, in their normal spelling."""
-    if call.op != "relax.strided_slice" or (rank := _rank(call.operands[0].ty)) <= 0:
-        return {}
+def sliced(call: Node) -> tuple[int, ...] | None:
+    """The axes of a `strided_slice`, which are an operand, in their normal spelling."""
+    rank = _rank(call.operands[0].ty)
     axes = [axis.maker.expr for axis in call.operands[1].maker.operands]
-    if not axes or any(type(axis) is not tvm.tirx.IntImm for axis in axes):
-        return {}
-    return {1: tuple(_wrap(axis.value, rank) for axis in axes)}
+    if rank <= 0 or {*map(type, axes)} != {tvm.tirx.IntImm}:
+        return None
+    return tuple([_wrap(axis.value, rank) for axis in axes])
 
 
 def _normal(value: Any, rank: int, axes: _Axes) -> Any:

@@ -1,24 +1,17 @@
 """Numbers for constant tensors: equal exactly when device, shape, dtype and every bit are."""
 
 import ctypes
+import functools
 import zlib
 from collections.abc import Hashable
-from dataclasses import dataclass, field
 from typing import Any
 
 import tvm_ffi
 
 from relax_cse.ir.ffi import handle
 
-_SAMPLE_BYTES = 64
+_SAMPLE_BYTES = 256
 _CPU = tvm_ffi.DLDeviceType.kDLCPU
-
-
-@dataclass
-class _Bucket:
-    first: Any
-    # Filled once a second tensor arrives, so a weight with no near twin is never read in full.
-    by_digest: dict[int, list[Any]] = field(default_factory=dict)
 
 
 class ConstantNumbers:
@@ -26,7 +19,8 @@ class ConstantNumbers:
 
     def __init__(self) -> None:
         self._numbers: dict[int, int] = {}
-        self._buckets: dict[Hashable, _Bucket] = {}
+        self._by_sample: dict[Hashable, Any] = {}
+        self._by_digest: dict[Hashable, dict[int, list[Any]]] = {}
 
     def of(self, tensor: Any) -> int:
         """The handle of the first tensor seen that equals `tensor`, which must stay alive."""
@@ -36,16 +30,19 @@ class ConstantNumbers:
         return self._numbers[key]
 
     def _first_equal(self, tensor: Any) -> Any:
+        device, dtype = tensor.device, tensor.dtype
         # Any other tensor would have to be copied to be read, so it equals only itself.
-        if tensor.device.dlpack_device_type() != _CPU or not tensor.is_contiguous():
+        if device.dlpack_device_type() != _CPU or not tensor.is_contiguous():
             return tensor
-        place = (tensor.device.index, tuple(tensor.shape), str(tensor.dtype), sample(tensor))
-        bucket = self._buckets.setdefault(place, _Bucket(tensor))
-        if bucket.first is tensor:
-            return tensor
-        if not bucket.by_digest:
-            bucket.by_digest[digest(bucket.first)] = [bucket.first]
-        near = bucket.by_digest.setdefault(digest(tensor), [])
+        size = (tensor.numel() * _bits(dtype) + 7) // 8
+        place = (device.index, tensor.shape, dtype, sample(tensor, size))
+        first = self._by_sample.setdefault(place, tensor)
+        if first is tensor or size <= _SAMPLE_BYTES:
+            return first
+        # Only now is a whole tensor read, so a weight that resembles no other never is.
+        if place not in self._by_digest:
+            self._by_digest[place] = {digest(first, size): [first]}
+        near = self._by_digest[place].setdefault(digest(tensor, size), [])
         for other in near:
             if tvm_ffi.structural_equal(other, tensor):  # compares bytes, not floats
                 return other
@@ -53,25 +50,19 @@ class ConstantNumbers:
         return tensor
 
 
-def sample(tensor: Any) -> bytes:
-    data = _bytes_of(tensor)
-    middle = len(data) // 2
-    parts = data[:_SAMPLE_BYTES], data[middle : middle + _SAMPLE_BYTES], data[-_SAMPLE_BYTES:]
-    return b"".join(parts)
+# Memory is read by address, since NumPy can view neither bfloat16 nor types narrower than a byte.
 
 
-def digest(tensor: Any) -> int:
-    return zlib.crc32(_bytes_of(tensor))
+def sample(tensor: Any, size: int) -> bytes:
+    """The bytes in the middle of `tensor`, or all of a small one."""
+    count = min(size, _SAMPLE_BYTES)
+    return ctypes.string_at(tensor.data_ptr() + (size - count) // 2, count) if count else b""
 
 
-_memory_view = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
-    ("PyMemoryView_FromMemory", ctypes.pythonapi)
-)
-_READ_ONLY = 0x100
+def digest(tensor: Any, size: int) -> int:
+    return zlib.crc32((ctypes.c_char * size).from_address(tensor.data_ptr()))
 
 
-def _bytes_of(tensor: Any) -> memoryview:
-    # By address, since NumPy can view neither bfloat16 nor the types narrower than a byte.
-    dtype = tensor.dtype
-    size = (tensor.numel() * dtype.bits * dtype.lanes + 7) // 8
-    return _memory_view(tensor.data_ptr(), size, _READ_ONLY) if size else memoryview(b"")
+@functools.cache
+def _bits(dtype: Any) -> int:
+    return int(dtype.bits * dtype.lanes)

@@ -30,17 +30,16 @@ class Effects:
         self._program = program
         self._exempt = exempt
         self._calls = Calls(program, exempt)
-        self._sharing = Sharing(program, self._calls)
+        self._sharing = Sharing(program, self._calls, self._constants)
         self._logs: dict[Scope, WriteLog] = {}  # only for functions in which something is written
         self._written_constants: set[int] = set()
         self._written_results: set[Node] = set()  # functions whose callers write to the result
         self._caches: dict[Node, Node] = {}  # the result of an append, and the cache that it is
-        self._complete = False
         summarise(program, self._calls, self._sharing)
         for graph in program.graphs.values():
             self._record_calls(graph)
         self._record_callers()
-        self._complete = True
+        self._sharing.written_constants = self._written_constants
 
     def barrier(self, node: Node) -> Obstacle | None:
         """Why `node` must run even if an equal computation has."""
@@ -143,19 +142,8 @@ class Effects:
     def _log(self, function: Node) -> WriteLog:
         scope = function.bodies[0].scope
         if scope not in self._logs:
-            self._logs[scope] = WriteLog(functools.partial(self._sources, function))
+            self._logs[scope] = WriteLog(functools.partial(self._sharing.sources, function))
         return self._logs[scope]
-
-    def _sources(self, function: Node, place: Place) -> Sequence[Place]:
-        # Once all writes are known, a constant that none of them reaches is truly constant.
-        if (
-            self._complete
-            and isinstance(place, Node)
-            and views.is_tensor_constant(place)
-            and self._constants.of(place.expr.value) not in self._written_constants
-        ):
-            return ()
-        return self._sharing.sources(place, function)
 
 
 def _by_caller(function: Node) -> Write:

@@ -1,53 +1,55 @@
 """The exact key of a node: two nodes with one key compute the same thing."""
 
 from collections.abc import Callable, Hashable
+from typing import Any
 
 import tvm
 
 from relax_cse.analysis import axes, types
 from relax_cse.analysis.facts import lookup
 from relax_cse.analysis.terms import Terms
-from relax_cse.ir.ffi import field_names
-from relax_cse.ir.graph import CALL, FIELD, LITERAL, Node
+from relax_cse.ir.ffi import field_names, items
+from relax_cse.ir.graph import CALL, FIELD, LITERAL, TUPLE, Node
 
 
-def exact_key(node: Node, number: Callable[[Node], int], terms: Terms) -> tuple[Hashable, ...]:
-    """Everything about `node` but its bodies and its variable."""
-    operands: list[Hashable] = [*map(number, node.operands)]
-    kind, pattern = node.kind, terms.number(node.pattern)
+def exact_key(node: Node, meaning: Callable[[Node], Any], terms: Terms) -> tuple[Hashable, ...]:
+    """Everything about `node` but its bodies and its variable. For `meaning`, see `Values`."""
+    kind, expr, pattern = node.kind, node.expr, node.pattern
+    operands: list[Hashable] = []
+    for operand in node.operands:
+        if operand.var is not None or operand.kind is not TUPLE:
+            number = meaning(operand)
+            operands.append(number if type(number) is int else terms.number(number))
+        else:  # its fields have been read already
+            operands.append(terms.tuple_number([field.written for field in operand.operands]))
+    check = None if pattern is None else terms.number(pattern)
     if kind is CALL:
-        return pattern, *_call_key(node, operands, terms)
+        ty_args = tuple(map(terms.number, items(expr.ty_args)))
+        return _spelling(node, operands), _attrs_key(node, terms), ty_args, check
     if kind is LITERAL:
-        return kind, terms.number(node.expr)
-    if kind is FIELD:
-        return kind, node.expr.index, *operands
-    return kind, pattern, *operands
+        return kind, terms.number(expr)
+    return kind, expr.index if kind is FIELD else check, *operands
 
 
-def _call_key(call: Node, operands: list[Hashable], terms: Terms) -> tuple[Hashable, ...]:
-    for index, normal in axes.normal_operands(call).items():
-        operands[index] = normal
-    spelling: Hashable = (call.op, *operands)
-    if mirror := _mirror(call):
-        spelling = frozenset([spelling, (mirror, *operands[::-1])])
-    return spelling, _attrs_key(call, terms), terms.number(call.expr.ty_args)
-
-
-def _mirror(call: Node) -> str | None:
-    facts = lookup(call.op or "")
-    if facts is None or len(call.operands) != 2:
-        return None
-    if facts.mirror_needs_integers and not types.is_integer_tensor(call.ty):
-        return None
-    return facts.mirror
+def _spelling(call: Node, operands: list[Hashable]) -> Hashable:
+    """The op and its operands, in a form that is the same for every way to write them."""
+    op = call.op
+    if op == "relax.strided_slice":
+        operands[1] = axes.sliced(call) or operands[1]
+    elif len(operands) == 2 and (facts := lookup(op or "")) and facts.mirror:
+        if not facts.mirror_needs_integers or types.is_integer_tensor(call.ty):
+            return frozenset([(op, *operands), (facts.mirror, *operands[::-1])])
+    return op, *operands
 
 
 def _attrs_key(call: Node, terms: Terms) -> Hashable:
     attrs = call.expr.attrs
-    if attrs is None or type(attrs) is tvm.ir.DictAttrs:
+    if attrs is None:
+        return None
+    if type(attrs) is tvm.ir.DictAttrs:
         return terms.number(attrs)
     normal = axes.normal_fields(call)
-    return type(attrs), *(
-        (normal[name],) if name in normal else terms.number(getattr(attrs, name))
-        for name in field_names(type(attrs))
-    )
+    key: list[Hashable] = [type(attrs), *normal.values()]
+    for name in field_names(type(attrs)):
+        key.append(None if name in normal else terms.number(getattr(attrs, name)))
+    return tuple(key)

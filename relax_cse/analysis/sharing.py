@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from relax_cse.analysis import types, views
 from relax_cse.analysis.calls import Calls, Place, Root
+from relax_cse.analysis.constants import ConstantNumbers
 from relax_cse.ir.graph import CALL, FUNCTION, IF, LITERAL, PARAM, Node
 from relax_cse.ir.program import Program
 
@@ -11,16 +12,19 @@ from relax_cse.ir.program import Program
 class Sharing:
     """The edges all point to earlier values, so they never form a cycle."""
 
-    def __init__(self, program: Program, calls: Calls) -> None:
+    def __init__(self, program: Program, calls: Calls, constants: ConstantNumbers) -> None:
         self._program = program
         self._calls = calls
+        self._constants = constants
+        # By number. Until all writes are known, any constant may turn out to be written.
+        self.written_constants: set[int] | None = None
         # Functions that the module itself may call, and so pass anything to.
         self.called: dict[Node, None] = {}
         for graph in program.graphs.values():
             mentioned = filter(None, map(program.relax_function, graph.globals))
             self.called.update(dict.fromkeys([*mentioned, *graph.functions[:-1]]))
 
-    def sources(self, place: Place, function: Node) -> Sequence[Place]:
+    def sources(self, function: Node, place: Place) -> Sequence[Place]:
         """What `place` may hold or view, as far as can be seen from inside `function`."""
         if isinstance(place, Root):
             return ()
@@ -38,7 +42,7 @@ class Sharing:
         if place.kind is FUNCTION:
             return list(self._program.graph_of(place).captures(place))
         if place.kind is LITERAL:  # a constant lives on between calls, and equal ones may be pooled
-            return (Root.OUTSIDE,) if views.is_tensor_constant(place) else ()
+            return (Root.OUTSIDE,) if self._may_be_written(place) else ()
         return place.operands
 
     def inputs_behind(self, starts: Iterable[Place], function: Node) -> list[Place]:
@@ -53,8 +57,14 @@ class Sharing:
                 if isinstance(place, Root) or _is_input(place, function):
                     inputs.append(place)
                 else:
-                    pending += self.sources(place, function)
+                    pending += self.sources(function, place)
         return inputs
+
+    def _may_be_written(self, literal: Node) -> bool:
+        written = self.written_constants
+        if not views.is_tensor_constant(literal):
+            return False
+        return written is None or self._constants.of(literal.expr.value) in written
 
 
 def _is_input(node: Node, function: Node) -> bool:

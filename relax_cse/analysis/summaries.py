@@ -14,24 +14,18 @@ from relax_cse.ir.trampoline import Recursive
 
 def summarise(program: Program, calls: Calls, sharing: Sharing) -> None:
     """Fill `calls.summaries`. They start empty and only grow, so recursion settles."""
-    nodes = {function: [*program.graph_of(function).run_by(function)] for function in sharing.called}
+    nodes = {each: [*program.graph_of(each).run_by(each)] for each in sharing.called}
+    callees: dict[Node, list[Node]] = {}
     callers: defaultdict[Node, set[Node]] = defaultdict(set)
+    for function, inside in nodes.items():
+        called = (calls.invocation(node).function for node in inside if node.kind is CALL)
+        callees[function] = [*filter(None, called)]
+        for callee in callees[function]:
+            callers[callee].add(function)
+
     order: list[Node] = []  # callees first, so that without recursion one round is enough
-    entered: set[Node] = set()
-
-    def enter(function: Node) -> Recursive[None]:
-        entered.add(function)
-        for node in nodes[function]:
-            if node.kind is CALL and (callee := calls.invocation(node).function):
-                callers[callee].add(function)
-                if callee not in entered:
-                    yield enter(callee)
-        order.append(function)
-
     for function in nodes:
-        if function not in entered:
-            trampoline.run(enter(function))
-
+        trampoline.run(_post_order(function, callees, order))
     stale = set(order)
     while stale:
         for function in order:
@@ -42,6 +36,15 @@ def summarise(program: Program, calls: Calls, sharing: Sharing) -> None:
                 if _size(new) != _size(old):
                     stale |= callers[function]
         order.reverse()  # news travels both ways round a cycle
+
+
+def _post_order(
+    function: Node, unvisited: dict[Node, list[Node]], order: list[Node]
+) -> Recursive[None]:
+    if function in unvisited:
+        for callee in unvisited.pop(function):
+            yield _post_order(callee, unvisited, order)
+        order.append(function)
 
 
 def _summary(function: Node, nodes: list[Node], calls: Calls, sharing: Sharing) -> Effect:

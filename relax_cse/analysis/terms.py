@@ -18,6 +18,17 @@ from relax_cse.ir import trampoline
 from relax_cse.ir.ffi import field_names, handle, items
 from relax_cse.ir.trampoline import Recursive
 
+_IntImm, _Constant = tirx.IntImm, tvm.ir.GenericConst
+_INT64 = tvm.ir.PrimType("int64")
+_PLAIN = frozenset({type(None), int, bool, str, bytes})
+_LEAVES: dict[type, Callable[[Any], Hashable]] = {
+    float: struct.Struct("d").pack,
+    tvm.runtime.Device: repr,
+    tvm.ir.EnvFunc: lambda function: str(function.name),
+    tvm.ir.GlobalVar: lambda var: str(var.name_hint),
+    relax.ExternFunc: lambda function: str(function.global_symbol),
+}
+_LISTS = {tvm_ffi.Array: None, relax.ShapeExpr: "values", relax.Tuple: "fields"}
 _SIGNS = {tirx.Add: 1, tirx.Sub: -1}
 _DIVISIONS = (tirx.FloorDiv, tirx.FloorMod)
 _FULLY_REFLECTED = (tvm.ir.Expr, tvm.ir.Type, tvm.ir.Attrs)
@@ -58,31 +69,37 @@ class Terms:
         self._tensor = tensor
         # By handle. Each entry holds its object, which keeps the handle valid.
         self._numbers: dict[int, tuple[int, Any]] = {}
+        self._integers: dict[tuple[int, int], int] = {}  # by value and handle of the type
         self._polynomials: dict[int, Polynomial] = {}  # by number, of sums and products
+        self._int64 = self.number(_INT64)
 
     def number(self, term: Any) -> int:
         """Raises `Incomparable` if `term` holds an opaque scalar."""
+        cls = type(term)
+        if cls in _LISTS and handle(term) not in self._numbers:
+            # A short cut for lists of integers, which need no recursion.
+            key = (cls, *map(self._quick, _elements(term)))
+            if None not in key:
+                return self._remember(term, self._intern(key))
         return self._quick(term) or trampoline.run(self._compound(term))
+
+    def tuple_number(self, fields: list[Any]) -> int:
+        return self._intern((relax.Tuple, *map(self.number, fields)))
 
     def _quick(self, term: Any) -> int | None:
         """The number of a leaf, or of a term that has been seen before."""
         cls = type(term)
-        if cls is tirx.IntImm:
-            return self._integer(term.value, term.ty.dtype)
-        if term is None or cls in (int, bool, str, bytes):
+        if cls is _IntImm:
+            ty = term.ty
+            return self._integers.get((term.value, handle(ty))) or self._integer(term.value, ty)
+        if cls in _PLAIN:
             return self._intern((cls, term))
-        if cls is float:
-            return self._intern((float, struct.pack("d", term)))
+        if cls in _LEAVES:
+            return self._intern((cls, _LEAVES[cls](term)))
         if isinstance(term, str):  # TVM's strings and dtypes
             return self._intern((str, str(term)))
-        if cls is tvm.ir.GlobalVar:
-            return self._intern((cls, str(term.name_hint)))
-        if cls is relax.ExternFunc:
-            return self._intern((cls, str(term.global_symbol)))
-        if cls is tvm.ir.EnvFunc:
-            return self._intern((cls, str(term.name)))
-        if not hasattr(term, "__chandle__"):
-            return self._intern((cls, repr(term)))  # a device
+        if cls is _Constant and type(ty := term.ty) is relax.TensorType and ty.vdevice is None:
+            return self._intern((cls, self._tensor(term.value)))  # the type adds nothing
         known = self._numbers.get(handle(term))
         return known and known[0]
 
@@ -103,6 +120,9 @@ class Terms:
             for part in parts:
                 numbers.append(self._quick(part) or (yield self._compound(part)))
             number = self._arithmetic(term, numbers) or self._intern((cls, *numbers))
+        return self._remember(term, number)
+
+    def _remember(self, term: Any, number: int) -> int:
         self._numbers[handle(term)] = number, term
         return number
 
@@ -113,9 +133,9 @@ class Terms:
             return tvm_ffi.StructuralKey(term)  # type: ignore[no-any-return]
         return int(handle(term))  # it may have state that reflection does not show
 
-    def _integer(self, value: int, dtype: str) -> int:
-        number = self._intern((tirx.IntImm, dtype, value))
-        if dtype == "int64":
+    def _integer(self, value: int, ty: Any) -> int:
+        number = self._integers[value, handle(ty)] = self._intern((_IntImm, value, self.number(ty)))
+        if self.number(ty) == self._int64:
             self._polynomials[number] = {(): value} if value else {}
         return number
 
@@ -123,7 +143,7 @@ class Terms:
         """The number of an int64 term's normal form, which holds under wrap-around too."""
         cls = type(term)
         is_arithmetic = cls in _SIGNS or cls is tirx.Mul or cls in _DIVISIONS
-        if not is_arithmetic or term.ty.dtype != "int64":
+        if not is_arithmetic or self.number(term.ty) != self._int64:
             return None
         left, right = (self._polynomials.get(each, {(each,): 1}) for each in numbers[:2])
         if cls in _DIVISIONS:
@@ -138,7 +158,7 @@ class Terms:
 
     def _polynomial(self, polynomial: Polynomial) -> int:
         if polynomial.keys() <= {()}:
-            return self._integer(polynomial.get((), 0), "int64")
+            return self._integer(polynomial.get((), 0), _INT64)
         (factors, coefficient), *others = polynomial.items()
         if len(factors) == coefficient == 1 and not others:
             return factors[0]
@@ -147,15 +167,16 @@ class Terms:
         return number
 
 
+def _elements(term: Any) -> list[Any]:
+    field = _LISTS[type(term)]
+    return items(getattr(term, field) if field else term)
+
+
 def _parts(term: Any) -> list[Any] | None:
     """All that sets `term` apart from others of its class, or None if that cannot be listed."""
     cls = type(term)
-    if cls is tvm_ffi.Array:
-        return items(term)
-    if cls is relax.ShapeExpr:
-        return items(term.values)
-    if cls is relax.Tuple:
-        return items(term.fields)
+    if cls in _LISTS:
+        return _elements(term)
     if cls is tvm.ir.DictAttrs or cls is tvm_ffi.Map:
         entries = sorted(term.items(), key=lambda entry: str(entry[0]))
         return [part for entry in entries for part in entry]

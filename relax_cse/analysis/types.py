@@ -4,10 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import tvm
-import tvm_ffi
 from tvm import relax
 
-from relax_cse.ir.ffi import handle, items
+from relax_cse.ir.ffi import handle, items, structural_equal
 
 _IMMUTABLE = (relax.ShapeType, tvm.ir.PrimType, tvm.ir.StringType)
 
@@ -47,6 +46,8 @@ def dtype_of(tensor_type: Any) -> str:
 
 def stands_in(offered: Any, wanted: Any) -> bool:
     """Whether type `offered` tells all that `wanted` does, and places its tensors alike."""
+    if type(offered) is not tvm.ir.TupleType:
+        return _leaf_stands_in(offered, wanted)
     pending, seen = [(offered, wanted)], set()
     while pending:
         offered, wanted = pending.pop()
@@ -66,10 +67,10 @@ def stands_in(offered: Any, wanted: Any) -> bool:
 
 
 def _leaf_stands_in(offered: Any, wanted: Any) -> bool:
-    if tvm_ffi.structural_equal(offered, wanted):
+    if structural_equal(offered, wanted):
         return True
     if offered.is_missing() or wanted.is_missing():
         return False
     # A tensor with no device may still be given one, and not the one that its twin has.
     devices = getattr(offered, "vdevice", None), getattr(wanted, "vdevice", None)
-    return bool(tvm_ffi.structural_equal(*devices) and wanted.is_base_of(offered))
+    return bool(structural_equal(*devices) and wanted.is_base_of(offered))

@@ -5,30 +5,37 @@ global functions behind them.
 """
 
 import functools
+from collections.abc import Callable
+from itertools import repeat
 from typing import Any
 
 import tvm  # noqa: F401  (registers the functions below)
 import tvm_ffi
 
-_size = tvm_ffi.get_global_func("ffi.ArraySize")
-_item = tvm_ffi.get_global_func("ffi.ArrayGetItem")
+array_size = tvm_ffi.get_global_func("ffi.ArraySize")
+array_item = tvm_ffi.get_global_func("ffi.ArrayGetItem")
+_equal = tvm_ffi.get_global_func("ffi.StructuralEqual")
 
 make_call = tvm_ffi.get_global_func("ir.Call")  # (ty, op, args, attrs, ty_args, span)
 make_binding = tvm_ffi.get_global_func("relax.VarBinding")  # (var, value, span)
 set_type = tvm_ffi.get_global_func("relax.UpdateType")  # only for a node that has none yet
 
 # An object's address. It identifies the object only while the object is alive.
-handle = tvm_ffi.Object.__chandle__
+handle: Callable[[Any], int] = tvm_ffi.Object.__chandle__
 
 
 def items(array: Any) -> list[Any]:
     """`list(array)`, three times as fast."""
-    size = _size(array)
+    size = array_size(array)
     if size == 1:
-        return [_item(array, 0)]
+        return [array_item(array, 0)]
     if size == 2:
-        return [_item(array, 0), _item(array, 1)]
-    return [_item(array, index) for index in range(size)]
+        return [array_item(array, 0), array_item(array, 1)]
+    return [*map(array_item, repeat(array), range(size))]
+
+
+def structural_equal(left: Any, right: Any) -> bool:
+    return bool(_equal(left, right, False, False))
 
 
 @functools.cache

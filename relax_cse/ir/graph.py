@@ -77,15 +77,23 @@ class Node:
         "var",
     )
 
-    def __init__(self, kind: Kind, expr: Any, scope: Scope, position: int) -> None:
+    def __init__(
+        self,
+        kind: Kind,
+        expr: Any,
+        scope: Scope,
+        position: int = 0,
+        operands: tuple[Node, ...] = (),
+        op: str | None = None,
+    ) -> None:
         self.kind = kind
         self.expr = expr
         self.scope = scope
         self.position = position
+        self.operands = operands
+        self.op = op
         self.var: Any = None  # None if inline
         self.binding: Any = None
-        self.op: str | None = None
-        self.operands: tuple[Node, ...] = ()
         self.bodies: tuple[Body, ...] = ()
         self.origin: Node | None = None  # see `maker`
 
@@ -93,6 +101,11 @@ class Node:
     def maker(self) -> Node:
         """The node that made this very object, behind any aliases, casts and known fields."""
         return self.origin or self
+
+    @property
+    def written(self) -> Any:
+        """How the input refers to this node."""
+        return self.expr if self.var is None else self.var
 
     @property
     def ty(self) -> Any:

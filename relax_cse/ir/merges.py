@@ -5,7 +5,7 @@ import functools
 from relax_cse.ir.ffi import handle
 from relax_cse.ir.graph import Graph, Node
 from relax_cse.ir.symbols import Mentions, may_occur_in_types
-from relax_cse.ir.walk import outlives
+from relax_cse.ir.walk import in_scope
 
 
 class Merges:
@@ -24,7 +24,7 @@ class Merges:
     def operand(self, used: Node, user: Node) -> Node:
         """What `user` should name in place of `used`."""
         survivor = self.redirected.get(used)
-        if survivor is None or user.scope.sealed or not outlives(survivor, user):
+        if survivor is None or user.scope.sealed or not in_scope(survivor, user):
             return used
         if user.scope.function is not used.scope.function:
             closure = self._closures[user.scope.function]

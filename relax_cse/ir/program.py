@@ -1,5 +1,8 @@
 """A module whose Relax functions have been read."""
 
+import contextlib
+import gc
+from collections.abc import Iterator
 from typing import Any
 
 import tvm
@@ -7,6 +10,18 @@ from tvm import relax
 
 from relax_cse.ir.graph import FUNCTION, LITERAL, Graph, Node, Scope
 from relax_cse.ir.read import read
+
+
+@contextlib.contextmanager
+def paused_collector() -> Iterator[None]:
+    """Hold off Python's cycle collector, which would scan a growing graph again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Program:

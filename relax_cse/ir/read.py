@@ -6,7 +6,7 @@ import tvm
 from tvm import relax
 
 from relax_cse.ir import trampoline
-from relax_cse.ir.ffi import handle, items
+from relax_cse.ir.ffi import array_item, array_size, handle, items
 from relax_cse.ir.graph import (
     ALIAS,
     CALL,
@@ -34,63 +34,74 @@ MAX_NESTING = 512
 # The first three mark a pattern that fusion or a backend has matched, and will look for again.
 _SEALS = ("Primitive", "Composite", "Codegen", "relax_cse.exempt")
 
-_KINDS: dict[type, Kind] = {
-    relax.Call: CALL,
-    relax.Tuple: TUPLE,
-    relax.TupleGetItem: FIELD,
-    relax.If: IF,
-    relax.Function: FUNCTION,
-}
+_INTRINSICS = ("tirx.", "prim.")
+_Call, _Tuple = relax.Call, relax.Tuple
+_COMPOUND = frozenset({_Call, _Tuple, relax.TupleGetItem, relax.If, relax.Function, relax.SeqExpr})
 _VARIABLES = (relax.Var, relax.DataflowVar)
 _GLOBALS = (tvm.ir.GlobalVar, relax.ExternFunc)
+_SIMPLE_LITERALS = frozenset({relax.ShapeExpr, tvm.ir.GenericConst, tvm.tirx.IntImm})
+_NAMED = frozenset({*_VARIABLES, *_GLOBALS})
 
 
 def read(name: str, function: relax.Function) -> Graph:
     """Raises ValueError if `function` nests too deeply, or breaks the rules of variables."""
     reader = _Reader(Graph(name))
-    trampoline.run(reader.nested(function, Scope(None, 0), 0))
+    trampoline.run(reader.value(function, Scope(None, 0), depth=-1))
     return reader.graph
 
 
 class _Reader:
+    """Any expression can be read by `value`. `_flat_call` is a short cut for nearly all."""
+
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self._steps = graph.steps
         self._variables = graph.variables
-        self._op_names: dict[int, str | None] = {}
+        self._op_names: dict[int, str] = {}  # by handle
         # The inline expressions of the current binding, which may share parts without bound.
         self._inline: dict[int, Node] = {}
 
-    def nested(self, expr: Any, scope: Scope, depth: int, var: Any = None) -> Recursive[Node]:
-        """Read an expression whose parts may have parts of their own."""
-        if depth > MAX_NESTING + 1:  # the global function, and the innermost value, are free
+    def value(self, expr: Any, scope: Scope, depth: int, var: Any = None) -> Recursive[Node]:
+        """Read `expr`, around which there are `depth` levels of nesting."""
+        cls = type(expr)
+        if cls is relax.If or cls is relax.Function or cls is _Tuple:
+            depth += 1
+        if depth > MAX_NESTING:
             raise self._invalid(
                 f"it is nested too deeply: the limit is {MAX_NESTING} levels "
                 "of ifs, local functions and inline tuples"
             )
         node, parts = self._start(expr, scope)
+        operands = []
+        for part in parts:
+            operands.append(self._leaf(part, scope) or (yield self._nested(part, scope, depth)))
+        node.operands = tuple(operands)
         if node.kind is FUNCTION:
             if var is not None:
                 self._define(var, node)  # before its body, which may call it
             node.bodies = ((yield self._function(expr, scope, depth)),)
             self.graph.functions.append(node)
-        else:
-            node.operands = yield from self._operands(parts, scope, depth)
-        if node.kind is IF:
+        elif node.kind is IF:
             true = yield self._body(expr.true_branch, self._open(scope), [], depth)
             false = yield self._body(expr.false_branch, self._open(scope), [], depth)
             false.scope.rival = true.scope
             node.bodies = (true, false)
         return self._finish(node)
 
+    def _nested(self, expr: Any, scope: Scope, depth: int) -> Recursive[Node]:
+        if handle(expr) not in self._inline:
+            node = yield self.value(expr, scope, depth)
+            self._inline[handle(expr)] = node
+        return self._inline[handle(expr)]
+
     def _function(self, function: Any, parent: Scope, depth: int) -> Recursive[Body]:
         scope = self._open(parent)
         scope.function = scope
-        attrs = dict(function.attrs.items()) if function.attrs else {}
-        scope.sealed |= any(attrs.get(seal) for seal in _SEALS)
+        attrs = dict(function.attrs.items())
+        scope.sealed |= any(map(attrs.get, _SEALS))
         params = []
         for var in items(function.params):
-            params.append(self._finish(Node(PARAM, var, scope, 0)))
+            params.append(self._finish(Node(PARAM, var, scope)))
             self._define(var, params[-1])
         return self._body(function.body, scope, params, depth)
 
@@ -100,97 +111,123 @@ class _Reader:
             if type(block) is relax.DataflowBlock:
                 inner = self._open(scope)
                 inner.is_dataflow = True
-                blocks.append((yield from self._block(block, inner, depth + 1)))
+                blocks.append((yield from self._block(block, inner, depth)))
                 self._close(inner)
             else:
-                blocks.append((yield from self._block(block, scope, depth + 1)))
-        self._inline.clear()
-        result = Node(RESULT, seq.body, scope, 0)
-        result.operands = yield from self._operands([result.expr], scope, depth)
-        self._finish(result)
+                blocks.append((yield from self._block(block, scope, depth)))
+        result = yield from self._wrapper(RESULT, seq.body, scope, depth)
         self._close(scope)
         return Body(seq, scope, params, blocks, result)
 
     def _block(self, block: Any, scope: Scope, depth: int) -> Recursive[Block]:
         nodes = []
-        known = self._variables.get
+        define = self._variables.setdefault
         for binding in items(block.bindings):
             var, value = binding.var, binding.value
-            if type(binding) is relax.MatchCast and type(value) not in (relax.Call, relax.If):
-                node, parts = Node(CAST, value, scope, 0), [value]
-            else:
-                node, parts = self._start(value, scope)
-            if node.kind is IF or node.kind is FUNCTION:
+            node = self._flat_call(value, scope) if type(value) is _Call else None
+            if node is None:
                 self._inline.clear()
-                node = yield self.nested(value, scope, depth, var)
-            else:
-                operands: Any = tuple(map(known, map(handle, parts)))
-                if None in operands:
-                    self._inline.clear()
-                    operands = yield from self._operands(parts, scope, depth - 1)
-                node.operands = operands
-                self._finish(node)
-            if node.kind is not FUNCTION:
-                self._define(var, node)
+                if type(binding) is relax.MatchCast and not _computes(value):
+                    node = yield from self._wrapper(CAST, value, scope, depth)
+                else:
+                    node = yield self.value(value, scope, depth, var)
+            if define(handle(var), node) is not node:
+                raise self._defined_twice(var)
+            node.var = var
             node.binding = binding
             nodes.append(node)
         return Block(block, nodes)
 
-    def _operands(self, parts: list[Any], scope: Scope, depth: int) -> Recursive[tuple[Node, ...]]:
+    def _wrapper(self, kind: Kind, expr: Any, scope: Scope, depth: int) -> Recursive[Node]:
+        self._inline.clear()
+        node = Node(kind, expr, scope)
+        node.operands = (self._leaf(expr, scope) or (yield self._nested(expr, scope, depth)),)
+        return self._finish(node)
+
+    def _flat_call(self, call: Any, scope: Scope) -> Node | None:
+        """A call of an op on leaves, or on tuples of leaves. None for any other call."""
+        op = self._op_names.get(handle(call.op)) or self._learn_op(call)
+        if op is None:
+            return None
+        steps, args = self._steps, call.args
+        start = len(steps)
         operands = []
-        for part in parts:
-            key = handle(part)
-            node = self._variables.get(key) or self._inline.get(key)
-            if node is None:
-                if type(part) in _KINDS:
-                    node = self._inline[key] = yield self.nested(part, scope, depth + 1)
-                else:
-                    node = self._literal(part, scope)
-            operands.append(node)
-        return tuple(operands)
+        for index in range(array_size(args)):
+            arg = array_item(args, index)
+            if type(arg) in _SIMPLE_LITERALS:
+                operand: Node | None = Node(LITERAL, arg, scope, start)
+            else:
+                operand = self._variables.get(handle(arg)) or self._flat_operand(arg, scope)
+            if operand is None:
+                del steps[start:]
+                return None
+            operands.append(operand)
+        node = Node(CALL, call, scope, len(steps), tuple(operands), op)
+        steps.append(node)
+        return node
+
+    def _flat_operand(self, expr: Any, scope: Scope) -> Node | None:
+        if type(expr) is not _Tuple:
+            return self._literal(expr, scope)
+        position = len(self._steps)
+        fields: Any = [
+            Node(LITERAL, field, scope, position)
+            if type(field) in _SIMPLE_LITERALS
+            else self._leaf(field, scope)
+            for field in items(expr.fields)
+        ]
+        if None in fields:
+            return None
+        node = Node(TUPLE, expr, scope, position, tuple(fields))
+        self._steps.append(node)
+        return node
 
     def _start(self, expr: Any, scope: Scope) -> tuple[Node, list[Any]]:
         """A node for `expr`, and the expressions that will be its operands."""
-        kind = _KINDS.get(type(expr))
-        if kind is None:
-            if handle(expr) in self._variables:
-                return Node(ALIAS, expr, scope, 0), [expr]
-            return self._literal(expr, scope), []
-        node = Node(kind, expr, scope, 0)
-        if kind is CALL:
-            callee = expr.op
-            if type(callee) is not tvm.ir.Op:
-                self.graph.ops.add(None)
-                return node, [callee, *items(expr.args)]
-            key = handle(callee)
-            if key not in self._op_names:
-                self._learn_op(callee)
-            node.op = self._op_names[key]
-            if node.op is None:
-                return self._literal(expr, scope), []
-            return node, items(expr.args)
-        if kind is TUPLE:
-            return node, items(expr.fields)
-        if kind is FIELD:
-            return node, [expr.tuple_value]
-        return node, [expr.cond] if kind is IF else []
-
-    def _learn_op(self, op: Any) -> None:
-        # A call of an intrinsic is part of a scalar expression, like an addition.
-        name = None if op.name.startswith(("tirx.", "prim.")) else str(op.name)
-        self._op_names[handle(op)] = name
-        if name:
-            self.graph.ops.add(name)
-
-    def _literal(self, expr: Any, scope: Scope) -> Node:
-        node = Node(LITERAL, expr, scope, len(self._steps))
         cls = type(expr)
-        if cls in _GLOBALS:
-            self.graph.globals.append(node)
-        elif cls in _VARIABLES and type(expr.ty) is not tvm.ir.PrimType:
-            raise self._invalid(f"variable `{expr.name}` is used before it is defined")
-        elif cls is relax.SeqExpr:
-            raise self._invalid("it uses a SeqExpr as a value; run relax.transform.Normalize first")
+        if handle(expr) in self._variables:
+            return Node(ALIAS, expr, scope), [expr]
+        if literal := self._literal(expr, scope):
+            return literal, []
+        if cls is _Call:
+            node = Node(CALL, expr, scope)
+            node.op = self._learn_op(expr)
+            return node, items(expr.args) if node.op else [expr.op, *items(expr.args)]
+        if cls is _Tuple:
+            return Node(TUPLE, expr, scope), items(expr.fields)
+        if cls is relax.TupleGetItem:
+            return Node(FIELD, expr, scope), [expr.tuple_value]
+        if cls is relax.If:
+            return Node(IF, expr, scope), [expr.cond]
+        if cls is relax.Function:
+            return Node(FUNCTION, expr, scope), []
+        raise self._invalid("it uses a SeqExpr as a value; run relax.transform.Normalize first")
+
+    def _learn_op(self, call: Any) -> str | None:
+        """The name of the Relax op that `call` calls, if it calls one."""
+        callee = call.op
+        if type(callee) is not tvm.ir.Op:
+            self.graph.ops.add(None)
+        elif not (name := str(callee.name)).startswith(_INTRINSICS):
+            self._op_names[handle(callee)] = name
+            self.graph.ops.add(name)
+            return name
+        return None
+
+    def _leaf(self, expr: Any, scope: Scope) -> Node | None:
+        return self._variables.get(handle(expr)) or self._literal(expr, scope)
+
+    def _literal(self, expr: Any, scope: Scope) -> Node | None:
+        """A node for `expr`, which is no bound variable, unless it has operands."""
+        cls = type(expr)
+        if cls in _COMPOUND and not (cls is _Call and _is_intrinsic(expr)):
+            return None
+        node = Node(LITERAL, expr, scope, len(self._steps))
+        if cls in _NAMED:
+            if cls in _GLOBALS:
+                self.graph.globals.append(node)
+            elif type(expr.ty) is not tvm.ir.PrimType:  # a symbolic size needs no binding
+                raise self._invalid(f"variable `{expr.name}` is used before it is defined")
         return node
 
     def _finish(self, node: Node) -> Node:
@@ -209,8 +246,11 @@ class _Reader:
 
     def _define(self, var: Any, node: Node) -> None:
         if self._variables.setdefault(handle(var), node) is not node:
-            raise self._invalid(f"variable `{var.name}` is defined twice")
+            raise self._defined_twice(var)
         node.var = var
+
+    def _defined_twice(self, var: Any) -> ValueError:
+        return self._invalid(f"variable `{var.name}` is defined twice")
 
     def _open(self, parent: Scope) -> Scope:
         scope = Scope(parent, len(self._steps))
@@ -223,3 +263,12 @@ class _Reader:
 
     def _invalid(self, cause: str) -> ValueError:
         return ValueError(f"relax_cse cannot read function `{self.graph.name}`: {cause}")
+
+
+def _is_intrinsic(call: Any) -> bool:
+    """Whether `call` is part of a scalar expression, as an addition would be."""
+    return type(call.op) is tvm.ir.Op and bool(call.op.name.startswith(_INTRINSICS))
+
+
+def _computes(expr: Any) -> bool:
+    return type(expr) is relax.If or (type(expr) is _Call and not _is_intrinsic(expr))

@@ -25,9 +25,5 @@ class ScopedTable(Generic[K, V]):
     def enter(self) -> None:
         self._shadowed.append({})
 
-    def leave(self) -> dict[K, V]:
-        """Close the innermost scope, and return the last value it gave to each key."""
-        shadowed = self._shadowed.pop()
-        assigned = {key: self._visible[key] for key in shadowed}
-        self._visible.update(shadowed)
-        return assigned  # type: ignore[return-value]  # `set` never stores None
+    def leave(self) -> None:
+        self._visible.update(self._shadowed.pop())

@@ -1,53 +1,55 @@
-"""Relax's scope rules: which earlier bindings a binding may refer to."""
+"""Relax's scope rules: which earlier variables a binding may refer to."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 
-from relax_cse.ir.graph import Boundary, Graph, Node
+from relax_cse.ir.graph import Graph, Node
 from relax_cse.ir.scoped_table import ScopedTable
 
-Candidates = tuple[Node, ...]
+
+def in_scope(node: Node, user: Node) -> bool:
+    """Whether the variable of `node` is in scope at the later `user`.
+
+    A variable lasts until its branch or function ends. A dataflow block's own variables drop out
+    when the block ends, and its outputs stay.
+    """
+    scope = node.scope
+    if scope.is_dataflow and scope.parent is not None and not node.is_block_local:
+        scope = scope.parent
+    return user.position < scope.end
+
+
+def is_reusable(node: Node, user: Node) -> bool:
+    """Whether `user` may be made to name `node`, which a local function would have to capture."""
+    is_near = node.scope.function is user.scope.function
+    return is_near and node.binding is not None and in_scope(node, user)
 
 
 class ScopedWalk:
-    """Visits a graph in program order, with a table that only ever offers usable variables.
-
-    - A branch sees what came before its `if`, and what it adds is gone when it ends.
-    - A dataflow block's own variables drop out when it ends, and its outputs stay.
-    - A function starts with an empty table, since reusing an outer value would be a new capture.
-    """
+    """Visits a graph in program order, with a stack of scopes that maps keys to candidates."""
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
-        self._outer_tables: list[ScopedTable[Hashable, Candidates]] = []
-        self.table: ScopedTable[Hashable, Candidates] = ScopedTable()
+        self._table: ScopedTable[Hashable, Sequence[Node]] = ScopedTable()
 
     def __iter__(self) -> Iterator[Node]:
         for step in self._graph.steps:
-            if isinstance(step, Node):
+            if type(step) is Node:
                 yield step
+            elif step.scope.is_dataflow:
+                continue
+            elif step.opens:  # type: ignore[union-attr]
+                self._table.enter()
             else:
-                self._cross(step)
+                self._table.leave()
 
-    def _cross(self, boundary: Boundary) -> None:
-        scope = boundary.scope
-        if scope.function is scope:
-            if boundary.opens:
-                self._outer_tables.append(self.table)
-                self.table = ScopedTable()
-            else:
-                self.table = self._outer_tables.pop()
-        elif boundary.opens:
-            self.table.enter()
-        elif scope.is_dataflow:
-            for key, candidates in self.table.leave().items():
-                if len(candidates) == 1 and candidates[0].is_block_local:
-                    continue  # by far the most common case
-                if outputs := tuple(node for node in candidates if not node.is_block_local):
-                    self.table.set(key, outputs)
-        else:
-            self.table.leave()
+    def candidates(self, key: Hashable, user: Node) -> list[Node]:
+        """The variables under `key` that `user` may reuse.
 
+        A node is the first candidate under itself, so one that has no twin needs no entry.
+        """
+        offered = self._table.get(key) or ((key,) if isinstance(key, Node) else ())
+        return [node for node in offered if node is not user and is_reusable(node, user)]
 
-def outlives(node: Node, user: Node) -> bool:
-    """Whether `node`, which dominates `user`, is still in scope there."""
-    return user.position < node.scope.end or not node.is_block_local
+    def offer(self, key: Hashable, candidates: Sequence[Node]) -> None:
+        """Set the candidates under `key`, until the current branch or function ends."""
+        self._table.set(key, candidates)

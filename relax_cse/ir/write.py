@@ -28,12 +28,16 @@ class _Writer:
 
     def function(self) -> Any:
         graph, survivors, changed = self._merges.graph, self._merges.survivors, self._changed
-        for node in graph.steps[min(node.position for node in survivors) :]:
-            if not isinstance(node, Node) or node.scope.sealed:
+        for node in graph.steps[next(iter(survivors)).position :]:
+            if type(node) is not Node:
                 continue
             if node in survivors:
                 self._merge(node, survivors[node])
-            elif node.bodies or not changed.isdisjoint(node.operands) or self._is_stale(node):
+            elif (
+                node.bodies
+                or not changed.isdisjoint(node.operands)
+                or (self._in_types and self._is_stale(node))
+            ):
                 self._rebuild(node)
         return self._exprs[graph.root]
 
@@ -46,14 +50,18 @@ class _Writer:
                 self._in_types[handle(node.var)] = self._name(survivor)
 
     def _rebuild(self, node: Node) -> None:
-        operands = [self._name(self._merges.operand(each, node)) for each in node.operands]
+        used = [self._merges.operand(operand, node) for operand in node.operands]
         bodies = [self._body(body) for body in node.bodies]
-        if not (
-            self._is_stale(node)
-            or any(map(_differs, operands, map(_as_written, node.operands)))
-            or any(map(_differs, bodies, (body.original for body in node.bodies)))
-        ):
+        is_same = (
+            tuple(used) == node.operands
+            and self._exprs.keys().isdisjoint(used)
+            and all(new is body.original for new, body in zip(bodies, node.bodies, strict=True))
+            and self._retyped.keys().isdisjoint(used)
+            and not self._is_stale(node)
+        )
+        if is_same:
             return
+        operands = [*map(self._name, used)]
         expr = self._expr(node, operands, bodies)
         if node.binding is None:
             self._exprs[node] = expr
@@ -135,10 +143,6 @@ class _Writer:
         if tvm.ir.Type.is_missing(new.ty) and not old.ty.is_missing():
             set_type(new, self._substitute(old.ty))
         return new
-
-
-def _as_written(node: Node) -> Any:
-    return node.expr if node.var is None else node.var
 
 
 def _differs(new: Any, old: Any) -> bool:

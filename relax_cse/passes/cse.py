@@ -10,12 +10,13 @@ import tvm_ffi
 from relax_cse.analysis import types
 from relax_cse.analysis.effects import Effects
 from relax_cse.analysis.reasons import Obstacle, Reason
-from relax_cse.analysis.values import ValueNumbers
+from relax_cse.analysis.twins import Twins
+from relax_cse.analysis.values import Values
 from relax_cse.ir.graph import ALIAS, CALL, Graph, Node
 from relax_cse.ir.merges import Merges
-from relax_cse.ir.program import Program
+from relax_cse.ir.program import Program, paused_collector
 from relax_cse.ir.symbols import may_occur_in_types
-from relax_cse.ir.walk import ScopedWalk, outlives
+from relax_cse.ir.walk import ScopedWalk, in_scope
 from relax_cse.ir.write import write
 from relax_cse.passes import decisions
 
@@ -43,21 +44,25 @@ def EliminateCommonSubexpr(
     exempted = frozenset(names)
 
     def transform(mod: tvm.IRModule, _context: tvm.transform.PassContext) -> tvm.IRModule:
-        program = Program(mod)
-        effects = Effects(program, exempted)
-        rewritten = {}
-        for name, graph in program.graphs.items():
-            if name not in exempted:
-                merges = _Eliminator(graph, effects, bool(call_only)).run()
-                if merges.survivors:
-                    rewritten[name] = write(merges)
-        return program.with_functions(rewritten)
+        with paused_collector():
+            return _eliminate(Program(mod), bool(call_only), exempted)
 
     return tvm.transform.module_pass(transform, opt_level=1, name=NAME)
 
 
 # This is where `Sequential` looks for a pass that another names in `required=`.
 tvm_ffi.register_global_func(f"transform.{NAME}", EliminateCommonSubexpr, override=True)
+
+
+def _eliminate(program: Program, call_only: bool, exempt: frozenset[str]) -> tvm.IRModule:
+    effects = Effects(program, exempt)
+    rewritten = {}
+    for name, graph in program.graphs.items():
+        if name not in exempt:
+            merges = _Eliminator(graph, effects, call_only).run()
+            if merges.survivors:
+                rewritten[name] = write(merges)
+    return program.with_functions(rewritten)
 
 
 class _Eliminator:
@@ -68,20 +73,19 @@ class _Eliminator:
         self._effects = effects
         self._call_only = call_only
         self._walk = ScopedWalk(graph)
-        self._values = ValueNumbers(graph, effects)
+        self._values = Values(graph, effects.constant_key)
+        self._twins = Twins(self._values)
         self._merges = Merges(graph)
         self._leaders: dict[Node, Node] = {}  # only of those that are not their own
         self._verdicts: list[decisions.Verdict] = []
 
     def run(self) -> Merges:
-        walk, add = self._walk, self._values.add
-        for node in walk:
-            leader = add(node)
-            if node.binding is None or node.scope.sealed:
-                continue
-            if node.kind is CALL and leader is node:  # the common case, kept short for speed
-                walk.table.set(node, (node,))
-            else:
+        number = self._twins.add
+        for node in self._walk:
+            leader = number(node)
+            if leader is node and node.kind is CALL:
+                continue  # by far the most common case: nothing like it has been seen
+            if node.binding is not None and not node.scope.sealed:
                 self._visit(node, leader)
         decisions.publish(self._graph.name, self._verdicts)
         return self._merges
@@ -90,43 +94,53 @@ class _Eliminator:
         if node.kind is CALL or not self._call_only:
             if node.kind is ALIAS:
                 self._visit_alias(node)
-            else:
-                self._leaders[node] = leader
-                self._visit_twin(node, leader, leader)
-        if not node.is_block_local and node.scope.is_dataflow:
+            elif leader is not node:
+                self._visit_twin(node, leader)
+        if node.scope.is_dataflow and not node.is_block_local:
             self._export(node)
 
-    def _visit_alias(self, alias: Node) -> None:
-        """An alias repeats another of the same variable, unless it is what a merge leaves."""
-        named = self._merges.operand(alias.operands[0], alias)
-        # Merges leave aliases that are unused wherever their survivor is in scope. Merging those
-        # in turn would give every second run something to change.
-        user = self._first_users.get(alias)
-        if user is not None and outlives(named, user) and not may_occur_in_types(alias):
-            self._visit_twin(alias, (ALIAS, named), alias)
+    def _visit_twin(self, node: Node, leader: Node) -> None:
+        self._leaders[node] = leader
+        candidates = self._walk.candidates(leader, node)
+        if not candidates and leader.binding is not None:
+            obstacle = self._effects.barrier(node) or Obstacle(Reason.OUT_OF_SCOPE, leader)
+            self._verdicts.append((node, leader, obstacle))
+        self._merge_or_offer(node, leader, candidates)
 
-    def _visit_twin(self, node: Node, key: Hashable, leader: Node) -> None:
+    def _visit_alias(self, alias: Node) -> None:
+        """An alias repeats another of the same variable, unless either is what a merge leaves.
+
+        Merges leave aliases that are unused wherever their survivor is in scope. Merging those
+        in turn would give every second run something to change.
+        """
+        named = self._merges.operand(alias.operands[0], alias)
+
+        def counts(node: Node) -> bool:
+            user = self._first_users.get(node)
+            return user is not None and in_scope(named, user) and not may_occur_in_types(node)
+
+        others = self._walk.candidates((ALIAS, named), alias)
+        if not others or counts(alias):
+            self._merge_or_offer(alias, (ALIAS, named), [*filter(counts, others)])
+
+    def _merge_or_offer(self, node: Node, key: Hashable, candidates: list[Node]) -> None:
         """Merge `node` into the earliest candidate that can replace it, or make it one itself."""
-        candidates = self._walk.table.get(key) or ()
-        refusal: decisions.Verdict | None = None
-        usable = []
+        refusals: list[decisions.Verdict] = []
+        kept = []
         for candidate in candidates:
-            # What spoils a candidate for this twin spoils it for all later ones, so it is dropped.
+            # What spoils a candidate for this twin spoils it for all later ones. Dropping it keeps
+            # the lists short.
             obstacle = self._spoiled(candidate, node)
             if obstacle is None:
-                usable.append(candidate)
+                kept.append(candidate)
                 obstacle = self._unsuited(candidate, node)
             if obstacle is None:
-                return self._merge(node, candidate)
-            refusal = refusal or (node, candidate, obstacle)
-        if refusal is None and leader is not node and leader.var is not None:
-            obstacle = self._effects.barrier(node) or Obstacle(Reason.OUT_OF_SCOPE, leader)
-            refusal = node, leader, obstacle
-        if refusal is not None:
-            self._verdicts.append(refusal)
-            if _is_recomputed(node):
-                usable = []  # reusing the original from here on would keep it alive after all
-        return self._walk.table.set(key, (*usable, node))
+                self._merge(node, candidate)
+                return
+            refusals.append((node, candidate, obstacle))
+        self._verdicts += refusals[:1]
+        # After a recomputation, reusing the original would keep it alive after all.
+        self._walk.offer(key, [node] if _is_recomputed(node) else [*kept, node])
 
     def _spoiled(self, candidate: Node, node: Node) -> Obstacle | None:
         effects = self._effects
@@ -149,18 +163,17 @@ class _Eliminator:
         while self._verdicts and self._verdicts[-1][0].position > duplicate.start:
             self._verdicts.pop()
         self._verdicts.append((duplicate, survivor, None))
-        self._values.unite(duplicate, survivor)
+        self._twins.unite(duplicate, survivor)
         self._merges.add(duplicate, survivor)
 
     def _export(self, output: Node) -> None:
         """An output that passes on a block-local value stands for that value after the block."""
-        table = self._walk.table
         for holder in self._merges.survivors.get(output), self._values.source(output):
             if holder is not None and holder.is_block_local:
                 key = self._leaders.get(holder, holder)
-                candidates = table.get(key) or ()
+                candidates = self._walk.candidates(key, output)
                 if holder in candidates and all(each.is_block_local for each in candidates):
-                    table.set(key, (*candidates, output))
+                    self._walk.offer(key, [*candidates, output])
 
     @functools.cached_property
     def _first_users(self) -> dict[Node, Node]:

@@ -1,0 +1,108 @@
+"""Finds, for each node, the first one that computes the same thing."""
+
+import bisect
+from collections.abc import Hashable
+
+from relax_cse.analysis import types
+from relax_cse.analysis.bodies import body_key
+from relax_cse.analysis.facts import lookup
+from relax_cse.analysis.keys import exact_key
+from relax_cse.analysis.scalars import has_opaque_scalar
+from relax_cse.analysis.terms import Incomparable
+from relax_cse.analysis.values import Values
+from relax_cse.ir.graph import ALIAS, CALL, CAST, FIELD, LITERAL, TUPLE, Node
+
+
+class Twins:
+    """Numbers nodes in program order, and sorts them into classes with equal exact keys.
+
+    Most nodes have no twin. So a node is first filed under a rough key, which reads nothing from
+    TVM, and gets an exact key only when a second node has the same rough one.
+    """
+
+    def __init__(self, values: Values) -> None:
+        self._values = values
+        self._rough = values.rough
+        self._terms = values.terms(values.meaning_of_variable)
+        self._first: dict[Hashable, Node] = {}  # by rough key
+        self._filed: set[Node] = set()  # those of them that have an exact key too
+        self._leaders: dict[Hashable, Node] = {}  # by exact key
+        self._calls: list[int] = []  # the positions of the calls that are still made
+        self._symmetric = {
+            op: min(op, facts.mirror)
+            for op in values.graph.ops
+            if op is not None and (facts := lookup(op)) is not None and facts.mirror is not None
+        }
+
+    def add(self, node: Node) -> Node:
+        """Number `node`, and return its leader: the first node, in any scope, with its key."""
+        kind, rough = node.kind, self._rough
+        if kind is CALL:
+            rough[node] = node.position
+            self._calls.append(node.position)
+            first = self._first.setdefault(self.rough_key(node), node)
+            return node if first is node else self._exact_leader(node, first)
+        if kind is TUPLE:
+            rough[node] = hash(tuple(map(rough.get, node.operands)))
+            return node if node.var is None else self._leader(node)
+        if kind is LITERAL and not has_opaque_scalar(node):
+            return self._leader(node)
+        rough[node] = node.position
+        if kind is FIELD or kind is CAST:
+            return self._add_reference(node)
+        if kind is ALIAS:
+            self._values.equate(node, node.operands[0])
+        return self._leader(node) if node.bodies else node
+
+    def unite(self, duplicate: Node, survivor: Node) -> None:
+        """Note that the latest node has been merged."""
+        self._values.equate(duplicate, survivor)
+        del self._calls[bisect.bisect_left(self._calls, duplicate.start) :]
+
+    def rough_key(self, node: Node) -> Hashable:
+        """Equal for nodes with equal exact keys. It only picks a bucket."""
+        op = node.op
+        if op is not None and len(node.operands) == 1:
+            return op, self._rough.get(node.operands[0])
+        operands = map(self._rough.get, node.operands)
+        if op in self._symmetric:
+            return self._symmetric[op], frozenset(operands)
+        if op is not None:
+            return op, *operands
+        if node.kind is FIELD:
+            return FIELD, node.expr.index, *operands
+        if node.bodies:
+            calls = len(self._calls) - bisect.bisect_left(self._calls, node.start)
+            return node.kind, calls, *operands
+        return node.kind, *operands
+
+    def _add_reference(self, node: Node) -> Node:
+        leader = self._leader(node)
+        operand = node.operands[0]
+        if node.kind is FIELD and (whole := self._values.source(operand)).kind is TUPLE:
+            self._values.equate(node, whole.operands[node.expr.index])
+        elif node.kind is CAST and types.stands_in(operand.ty, node.pattern):
+            self._values.equate(node, operand)
+        else:  # the same read of the same object, whether or not the two bindings merge
+            self._rough[node] = leader.position
+        return leader
+
+    def _leader(self, node: Node) -> Node:
+        first = self._first.setdefault(self.rough_key(node), node)
+        return node if first is node else self._exact_leader(node, first)
+
+    def _exact_leader(self, node: Node, first: Node) -> Node:
+        if first not in self._filed:
+            self._filed.add(first)
+            self._file(first)
+        return self._file(node)
+
+    def _file(self, node: Node) -> Node:
+        try:
+            if node.bodies:
+                key = body_key(node, self._values)
+            else:
+                key = exact_key(node, self._values.meaning, self._terms)
+        except Incomparable:
+            return node
+        return self._leaders.setdefault(key, node)
