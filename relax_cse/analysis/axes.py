@@ -1,6 +1,7 @@
 """One spelling for the axes in an op's attributes: counted from the front, and sorted if a set."""
 
 import enum
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import tvm
@@ -8,7 +9,9 @@ import tvm_ffi
 from tvm import relax
 
 from relax_cse.ir.ffi import items
-from relax_cse.ir.graph import Node
+from relax_cse.ir.graph import TUPLE, Node
+
+Source = Callable[[Node], Node]
 
 
 class _Default(enum.Enum):
@@ -48,18 +51,21 @@ _TABLE = {
 }
 
 
-def normal_fields(call: Node) -> dict[str, Any]:
+def normal_fields(call: Node, source: Source) -> dict[str, Any]:
     """The attributes of `call` that name axes, in their normal spelling."""
     axes = _TABLE.get(call.op or "")
-    if axes is None or (rank := _rank((call if axes.of_result else call.operands[0]).ty)) <= 0:
+    if axes is None or not call.operands:
+        return {}
+    rank = _ndim(call) if axes.of_result else _operand_rank(call, source)
+    if rank <= 0:
         return {}
     attrs = call.expr.attrs
     return {field: _normal(getattr(attrs, field), rank, axes) for field in axes.fields}
 
 
-def sliced(call: Node) -> tuple[int, ...] | None:
+def sliced(call: Node, source: Source) -> tuple[int, ...] | None:
     """The axes of a `strided_slice`, which are an operand, in their normal spelling."""
-    rank = _rank(call.operands[0].ty)
+    rank = _operand_rank(call, source)
     axes = [axis.maker.expr for axis in call.operands[1].maker.operands]
     if rank <= 0 or {*map(type, axes)} != {tvm.tirx.IntImm}:
         return None
@@ -80,8 +86,17 @@ def _wrap(axis: int, rank: int) -> int:
     return axis + rank if -rank <= axis < 0 else axis
 
 
-def _rank(ty: Any) -> int:
+def _operand_rank(call: Node, source: Source) -> int:
+    # Taken from the source, whose type is the same before and after the operand is replaced.
+    operand = source(call.operands[0])
+    return _ndim(
+        source(operand.operands[0]) if operand.kind is TUPLE and operand.operands else operand
+    )
+
+
+def _ndim(node: Node) -> int:
     """The rank of a tensor, or of the first in a tuple. Negative if it is not known."""
+    ty = node.ty
     if type(ty) is tvm.ir.TupleType:
         ty = next(iter(ty.fields), None)
     return int(ty.ndim) if type(ty) is relax.TensorType else -1

@@ -38,7 +38,7 @@ class _Listing:
     def line(self, step: Node | Boundary, terms: Terms) -> Hashable:
         if isinstance(step, Boundary):
             return step.opens
-        line: list[Hashable] = [exact_key(step, self._meaning, terms)]
+        line: list[Hashable] = [exact_key(step, self._values.source, self._meaning, terms)]
         line += [self._symbols[symbol] for symbol in self._defined_by(step)]
         if step is not self._owner and step.var is not None:
             line.append(terms.number(step.var.ty))

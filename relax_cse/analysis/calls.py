@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tvm
 from tvm import relax
@@ -14,9 +13,9 @@ from relax_cse.analysis import types, views
 from relax_cse.analysis.facts import Facts, lookup, pick
 from relax_cse.analysis.kernels import kernel_facts
 from relax_cse.analysis.reasons import Reason
-from relax_cse.ir.ffi import handle, items
-from relax_cse.ir.graph import CALL, LITERAL, TUPLE, Node
-from relax_cse.ir.program import Program
+from relax_cse.ir.ffi import items
+from relax_cse.ir.graph import LITERAL, TUPLE, Node
+from relax_cse.ir.program import Callee, Program
 
 
 class Root(enum.Enum):
@@ -29,8 +28,7 @@ class Root(enum.Enum):
 Place = Node | Root
 
 
-@dataclass(frozen=True, slots=True)
-class Effect:
+class Effect(NamedTuple):
     barrier: Reason | None = None  # why two equal calls must both run
     writes: Sequence[Place] = ()
     shares: Sequence[Place] = ()  # the result may hold or view these
@@ -66,15 +64,13 @@ CONVENTIONS = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class Invocation:
+class Invocation(NamedTuple):
     """A call with its convention removed."""
 
-    callee: Node | None  # None for an op
-    name: str | None
+    operand: Node | None  # the callee as a value; None for an op
+    callee: Callee
     args: list[Node]
     convention: Convention
-    function: Node | None = None  # if the callee is a known Relax function
 
 
 class Calls:
@@ -82,7 +78,7 @@ class Calls:
         self._program = program
         self._exempt = exempt
         self._invocations: dict[Node, Invocation] = {}
-        self._kernels: dict[int, Facts] = {}
+        self._kernels: dict[str | None, Facts] = {}
         # What each Relax function does, in terms of its parameters and captures.
         self.summaries: dict[Node, Effect] = {}
 
@@ -97,59 +93,59 @@ class Calls:
         if call.op in ("relax.call_tir_inplace", "relax.call_inplace_packed"):
             targets = _in_place(call, invocation)
             writes = dict.fromkeys([*effect.writes, *targets])
-            effect = replace(effect, writes=list(writes), shares=[*effect.shares, *targets])
-        if call.op in self._exempt or invocation.name in self._exempt:
-            return replace(effect, barrier=Reason.EXEMPT)
+            effect = effect._replace(writes=list(writes), shares=[*effect.shares, *targets])
+        if call.op in self._exempt or invocation.callee.name in self._exempt:
+            return effect._replace(barrier=Reason.EXEMPT)
         if effect.barrier is None and (effect.writes or not invocation.convention.pure):
-            return replace(effect, barrier=Reason.WRITES if effect.writes else Reason.IMPURE)
+            return effect._replace(barrier=Reason.WRITES if effect.writes else Reason.IMPURE)
         return effect
 
     def may_view(self, call: Node) -> list[Node]:
         """The arguments of which lowering may make the result a view."""
         invocation = self.invocation(call)
-        if invocation.callee is None:
-            facts = lookup(invocation.name or "")
+        if invocation.operand is None:
+            facts = lookup(call.op or "")
             copies = (facts and facts.may_only_copy) or views.has_neutral_operand(call)
         else:
-            kernel = self._program.kernel(invocation.callee)
+            kernel = invocation.callee.kernel
             copies = kernel is not None and relax.analysis.has_reshape_pattern(kernel)
         return views.viewable(call, invocation.args) if copies else []
 
     def _unwrap(self, call: Node) -> Invocation:
         if call.op is not None and call.op not in CONVENTIONS:
             pure = bool(call.expr.op.get_attr("FPurity"))
-            return Invocation(None, call.op, list(call.operands), Convention(pure=pure))
-        callee, *args = call.operands
+            return Invocation(None, Callee(call.op), list(call.operands), Convention(pure=pure))
+        operand, *args = call.operands
         convention = CONVENTIONS.get(call.op or "")
-        if convention is None:
-            convention = Convention(pure=bool(getattr(callee.ty, "purity", False)))
-        if convention.in_tuple:
+        if convention is not None and convention.in_tuple:
             args = _fields(args[0])
-        if callee.maker.op == "relax.make_closure":
-            callee, captured = callee.maker.operands
+        if operand.maker.op == "relax.make_closure":
+            operand, captured = operand.maker.operands
             args += _fields(captured)
-        name = self._program.name_of(callee)
+        callee = self._program.resolve(operand)
         if call.op == "relax.call_py_func":
-            return Invocation(callee, getattr(callee.maker.expr, "value", None), args, convention)
-        return Invocation(callee, name, args, convention, self._program.relax_function(callee))
+            callee = Callee(getattr(operand.maker.expr, "value", None))
+        if convention is None:
+            pure = callee.function is not None or bool(getattr(operand.ty, "purity", False))
+            convention = Convention(pure=pure)
+        return Invocation(operand, callee, args, convention)
 
     def _of_callee(self, call: Node, invocation: Invocation) -> Effect:
-        if invocation.function is not None:
-            return self._of_function(invocation.function, invocation)
-        kernel = invocation.callee and self._program.kernel(invocation.callee)
+        name, function, kernel = invocation.callee
+        if function is not None:
+            return self._of_function(function, invocation)
         if kernel is not None:
-            if handle(kernel) not in self._kernels:
-                self._kernels[handle(kernel)] = kernel_facts(kernel)
-            return _of_kernel(self._kernels[handle(kernel)], invocation)
-        facts = lookup(invocation.name or "")
+            if name not in self._kernels:
+                self._kernels[name] = kernel_facts(kernel)
+            return _of_kernel(self._kernels[name], invocation)
+        facts = lookup(name or "")
         return _of_facts(facts, call, invocation) if facts else _of_unknown(call, invocation)
 
     def _of_function(self, function: Node, invocation: Invocation) -> Effect:
         summary = self.summaries.get(function, NO_EFFECT)
         params: Sequence[Place] = function.bodies[0].params
         actual: dict[Place, Place] = dict(zip(params, invocation.args, strict=False))
-        return replace(
-            summary,
+        return summary._replace(
             writes=[actual.get(place, place) for place in summary.writes],
             shares=[actual.get(place, place) for place in summary.shares],
         )
@@ -168,7 +164,7 @@ def _in_place(call: Node, invocation: Invocation) -> list[Node]:
 
 
 def _of_kernel(facts: Facts, invocation: Invocation) -> Effect:
-    writes: list[Place] = [*filter(_is_writable, pick(invocation.args, facts.writes))]
+    writes: list[Place] = [arg for arg in pick(invocation.args, facts.writes) if _is_writable(arg)]
     if facts.barrier is not Reason.UNKNOWN:
         return Effect(facts.barrier, writes)
     if invocation.convention.fills_result:
@@ -186,20 +182,21 @@ def _of_facts(facts: Facts, call: Node, invocation: Invocation) -> Effect:
         # Lowering passes a destination buffer like any other argument, and a declaration that
         # was written for `call_dps_packed` may have left it out.
         writes += filter(_is_allocation, invocation.args)
-    if facts.barrier is Reason.STATEFUL and not facts.aliases:
+    if facts.has_state:
         writes.append(Root.HIDDEN)
+        shares += () if invocation.convention.fills_result else Root
     return Effect(facts.barrier, writes, shares, kills=facts.kills, appends=facts.appends)
 
 
 def _of_unknown(call: Node, invocation: Invocation) -> Effect:
-    callee, convention = invocation.callee, invocation.convention
+    operand, convention = invocation.operand, invocation.convention
     args = [*filter(_is_writable, invocation.args)]
     shares: list[Place] = [] if convention.fills_result else [*args, *Root]
     # A call that is marked pure is believed to leave its tensors alone. But TVM's own front ends
     # also use that mark on calls that update an object, or that return nothing at all.
     believed = (
         convention.pure
-        and invocation.name is not None
+        and invocation.callee.name is not None
         and call.op != "relax.call_py_func"
         and any(True for _ in types.leaves(call.ty))
         and not any(types.holds_object(arg.ty) for arg in args)
@@ -207,7 +204,7 @@ def _of_unknown(call: Node, invocation: Invocation) -> Effect:
     if believed:
         return Effect(Reason.UNKNOWN, [Root.HIDDEN], shares)
     barrier = Reason.UNKNOWN if convention.pure else Reason.IMPURE
-    closure = [callee] if callee is not None and invocation.name is None else []
+    closure = [operand] if operand is not None and invocation.callee.name is None else []
     return Effect(barrier, [*args, *closure, *Root], shares, leaks=True)
 
 
@@ -219,5 +216,5 @@ def _is_writable(node: Node) -> bool:
 
 
 def _is_allocation(node: Node) -> bool:
-    facts: Any = node.maker.kind is CALL and lookup(node.maker.op or "")
-    return bool(facts) and facts.barrier is Reason.ALLOCATES
+    facts = lookup(node.maker.op or "")
+    return facts is not None and facts.barrier is Reason.ALLOCATES

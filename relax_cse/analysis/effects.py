@@ -13,7 +13,7 @@ from relax_cse.analysis.sharing import Sharing
 from relax_cse.analysis.summaries import summarise
 from relax_cse.analysis.writes import Write, WriteLog
 from relax_cse.ir.ffi import handle
-from relax_cse.ir.graph import CALL, IF, PARAM, REFERENCES, Graph, Node, Scope
+from relax_cse.ir.graph import CALL, FUNCTION, IF, PARAM, Graph, Node, Scope
 from relax_cse.ir.program import Program
 
 
@@ -38,13 +38,14 @@ class Effects:
         summarise(program, self._calls, self._sharing)
         for graph in program.graphs.values():
             self._record_calls(graph)
+            self._record_returned_closures(graph)
         self._record_callers()
         self._sharing.written_constants = self._written_constants
 
     def barrier(self, node: Node) -> Obstacle | None:
         """Why `node` must run even if an equal computation has."""
         if node.kind is IF:
-            graph = self._program.graph_of(self._program.function_of(node.scope))
+            graph = self._program.graph_around(node)
             for inner in graph.run_by(node):
                 if has_opaque_scalar(inner):
                     return Obstacle(Reason.IMPURE, inner)
@@ -57,7 +58,7 @@ class Effects:
 
     def operand_written(self, earlier: Node, later: Node) -> Obstacle | None:
         log = self._logs.get(later.scope.function)
-        if log is None or later.kind in REFERENCES:
+        if log is None:
             return None
         for place in self._reads(later):
             if write := log.first_between(place, earlier, later):
@@ -67,9 +68,13 @@ class Effects:
 
     def result_written(self, node: Node) -> Obstacle | None:
         log = self._logs.get(node.scope.function)
-        # Equal references are one object already, so only the end of a name can part them.
-        write = log and log.first_after(node, kills_only=node.kind in REFERENCES)
+        write = log.first_after(node) if log else None
         return write and _obstacle(Reason.RESULT_WRITTEN, node, write)
+
+    def killed(self, node: Node) -> Obstacle | None:
+        log = self._logs.get(node.scope.function)
+        write = log.first_after(node, kills_only=True) if log else None
+        return write and _obstacle(Reason.KILLED, node, write)
 
     def constant_key(self, tensor: object) -> Hashable:
         """Equal for constants with the same bits, unless a write may come to part them."""
@@ -79,8 +84,10 @@ class Effects:
     def _reads(self, node: Node) -> Sequence[Place]:
         reads: list[Place] = [*node.operands]
         if node.kind is IF:
-            reads += self._program.graph_of(self._program.function_of(node.scope)).captures(node)
-        if self._written_constants and (node.kind is IF or self._calls.invocation(node).function):
+            reads += self._program.graph_around(node).captures(node)
+        if self._written_constants and (
+            node.kind is IF or self._calls.invocation(node).callee.function
+        ):
             reads.append(Root.OUTSIDE)  # the body may hold one of them
         return reads
 
@@ -104,12 +111,37 @@ class Effects:
         if effect.leaks:
             return [effect.writes]
         if effect.appends:
-            given = self._calls.invocation(call).args[0].maker
-            cache = self._caches[call] = self._caches.get(given, given)
+            given = self._calls.invocation(call).args[0]
+            cache = self._caches[call] = self._caches.get(given.maker, given.maker)
             # A view that the host passes in beside its cache shows rows that are filled already.
             if cache.kind is PARAM and function not in self._sharing.called:
-                return [[Root.HIDDEN]]
+                return [[Root.HIDDEN if place is given else place] for place in effect.writes]
         return [[place] for place in effect.writes]
+
+    def _record_returned_closures(self, graph: Graph) -> None:
+        """Whoever is handed a closure may run it, and so write to what it has captured."""
+        root = graph.root
+        if len(graph.functions) > 1 or "relax.make_closure" in graph.ops:
+            for place in self._sharing.behind(root, [root.bodies[0].result]):
+                if isinstance(place, Node) and self._is_closure_that_writes(place):
+                    self._record(root, _by_caller(root), [place])
+
+    def _is_closure_that_writes(self, node: Node) -> bool:
+        if node.op == "relax.make_closure":
+            function = self._program.resolve(node.operands[0]).function
+            if function is None:
+                return True
+        elif node.kind is FUNCTION:
+            function = node
+        else:
+            return False
+        # A closure that it returns in turn may be the one that writes.
+        graph = self._program.graph_of(function)
+        nests = any(
+            inner.kind is FUNCTION or inner.op == "relax.make_closure"
+            for inner in graph.run_by(function)
+        )
+        return nests or bool(self._calls.summaries[function].writes)
 
     def _record_callers(self) -> None:
         """A caller may write to an argument, and then see whether the result is a view of it."""
@@ -136,8 +168,8 @@ class Effects:
     def _function_behind(self, node: Node) -> Node | None:
         """The Relax function that `node` calls, or that it is and so hands to some caller."""
         if node.kind is CALL:
-            return self._calls.invocation(node).function
-        return self._program.relax_function(node)
+            return self._calls.invocation(node).callee.function
+        return self._program.resolve(node).function
 
     def _log(self, function: Node) -> WriteLog:
         scope = function.bodies[0].scope

@@ -16,6 +16,7 @@ class Facts:
     barrier: Reason | None = None  # why two equal calls must both run
     writes: tuple[int, ...] = ()
     aliases: tuple[int, ...] = ()  # the result may share storage with these
+    has_state: bool = False  # it may change state of its own, and return a part of it
     kills: bool = False  # the write also ends the variable's life, even that of a shape
     appends: bool = False  # the write leaves alone all that earlier views of a cache can show
     may_only_copy: bool = False  # at some shapes it just copies, and lowering makes that a view
@@ -64,6 +65,7 @@ def declare(
             raise TypeError(f"{label} must be True or False, not {flag!r}")
     _TABLE[name] = Facts(
         barrier=None if deterministic else Reason.STATEFUL,
+        has_state=not deterministic,
         writes=_positions("writes", writes),
         aliases=_positions("aliases", aliases),
         mirror=name if commutative else None,

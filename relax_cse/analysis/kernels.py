@@ -1,6 +1,7 @@
 """The facts about a PrimFunc, read from its body rather than taken on trust."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import tvm
@@ -9,7 +10,7 @@ from tvm import tirx
 
 from relax_cse.analysis.facts import Facts, lookup, pick
 from relax_cse.analysis.reasons import Reason
-from relax_cse.ir.ffi import handle, items
+from relax_cse.ir.ffi import collect, handle, items
 
 _PURE = 1  # the highest TCallEffectKind whose result depends on the arguments alone
 
@@ -24,7 +25,7 @@ _CALLS_BY_NAME = {
 _DESCRIBES = {"tirx.tvm_access_ptr", "tirx.tvm_stack_make_array", "tirx.tvm_stack_make_shape"}
 # TVM calls these opaque, but they reach nothing beyond their arguments.
 _SELF_CONTAINED = tuple(
-    "tirx." + prefix
+    f"tirx.{prefix}"
     for prefix in """assume break_loop continue_loop masked_ mma_ simdgroup_ thread_return tvm_bmma_
     tvm_fill_fragment tvm_load_matrix_sync tvm_mma_ tvm_storage_sync tvm_store_matrix_sync
     tvm_thread_allreduce tvm_warp_""".split()
@@ -42,17 +43,8 @@ def is_pure_intrinsic(callee: Any) -> bool:
 
 def kernel_facts(kernel: tirx.PrimFunc) -> Facts:
     scan = _Scan()
-    tvm_ffi.structural_walk(
-        kernel.body,
-        [
-            (tirx.BufferStore, lambda store: scan.written.add(handle(store.buffer))),
-            (tvm.ir.Call, scan.call),
-            (tirx.TilePrimitiveCall, scan.unknown),
-            (tirx.DeclBuffer, lambda decl: scan.alias(decl.buffer, decl.data)),
-            (tirx.Bind, lambda bind: scan.alias(bind.var, bind.value)),
-            (tvm.s_tir.MatchBufferRegion, lambda match: scan.alias(match.buffer, match.source)),
-        ],
-    )
+    for node in collect(kernel.body, *_HANDLERS):
+        _HANDLERS[type(node)](scan, node)
     pending = list(scan.written)
     while pending:
         sources = scan.sources[pending.pop()] - scan.written
@@ -68,6 +60,9 @@ class _Scan:
         self.barrier: Reason | None = None
         self.written: set[int] = set()
         self.sources: defaultdict[int, set[int]] = defaultdict(set)  # what a name points into
+
+    def store(self, store: Any) -> None:
+        self.written.add(handle(store.buffer))
 
     def alias(self, name: Any, target: Any) -> None:
         self.sources[handle(name)] |= _addresses(target)
@@ -89,6 +84,16 @@ class _Scan:
     def unknown(self, call: Any) -> None:
         self.barrier = Reason.UNKNOWN
         self.written |= _addresses(call.args)
+
+
+_HANDLERS: dict[type, Callable[[_Scan, Any], None]] = {
+    tirx.BufferStore: _Scan.store,
+    tvm.ir.Call: _Scan.call,
+    tirx.TilePrimitiveCall: _Scan.unknown,
+    tirx.DeclBuffer: lambda scan, decl: scan.alias(decl.buffer, decl.data),
+    tirx.Bind: lambda scan, bind: scan.alias(bind.var, bind.value),
+    tvm.s_tir.MatchBufferRegion: lambda scan, match: scan.alias(match.buffer, match.source),
+}
 
 
 def _addresses(part: Any) -> set[int]:

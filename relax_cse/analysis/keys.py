@@ -12,8 +12,10 @@ from relax_cse.ir.ffi import field_names, items
 from relax_cse.ir.graph import CALL, FIELD, LITERAL, TUPLE, Node
 
 
-def exact_key(node: Node, meaning: Callable[[Node], Any], terms: Terms) -> tuple[Hashable, ...]:
-    """Everything about `node` but its bodies and its variable. For `meaning`, see `Values`."""
+def exact_key(
+    node: Node, source: axes.Source, meaning: Callable[[Node], Any], terms: Terms
+) -> Hashable:
+    """All of `node` but its bodies and its variable. For `source` and `meaning`, see `Values`."""
     kind, expr, pattern = node.kind, node.expr, node.pattern
     operands: list[Hashable] = []
     for operand in node.operands:
@@ -25,31 +27,37 @@ def exact_key(node: Node, meaning: Callable[[Node], Any], terms: Terms) -> tuple
     check = None if pattern is None else terms.number(pattern)
     if kind is CALL:
         ty_args = tuple(map(terms.number, items(expr.ty_args)))
-        return _spelling(node, operands), _attrs_key(node, terms), ty_args, check
+        return _spelling(node, operands, source), _attrs_key(node, source, terms), ty_args, check
     if kind is LITERAL:
         return kind, terms.number(expr)
     return kind, expr.index if kind is FIELD else check, *operands
 
 
-def _spelling(call: Node, operands: list[Hashable]) -> Hashable:
+def _spelling(call: Node, operands: list[Hashable], source: axes.Source) -> Hashable:
     """The op and its operands, in a form that is the same for every way to write them."""
     op = call.op
     if op == "relax.strided_slice":
-        operands[1] = axes.sliced(call) or operands[1]
-    elif len(operands) == 2 and (facts := lookup(op or "")) and facts.mirror:
-        if not facts.mirror_needs_integers or types.is_integer_tensor(call.ty):
-            return frozenset([(op, *operands), (facts.mirror, *operands[::-1])])
+        operands[1] = axes.sliced(call, source) or operands[1]
+    elif len(operands) == 2 and (mirror := _mirror(call)):
+        return frozenset([(op, *operands), (mirror, *operands[::-1])])
     return op, *operands
 
 
-def _attrs_key(call: Node, terms: Terms) -> Hashable:
+def _mirror(call: Node) -> str | None:
+    facts = lookup(call.op or "")
+    if facts is None or (facts.mirror_needs_integers and not types.is_integer_tensor(call.ty)):
+        return None
+    return facts.mirror
+
+
+def _attrs_key(call: Node, source: axes.Source, terms: Terms) -> Hashable:
     attrs = call.expr.attrs
     if attrs is None:
         return None
     if type(attrs) is tvm.ir.DictAttrs:
         return terms.number(attrs)
-    normal = axes.normal_fields(call)
-    key: list[Hashable] = [type(attrs), *normal.values()]
-    for name in field_names(type(attrs)):
+    normal = axes.normal_fields(call, source)
+    key: list[object] = [type(attrs), *normal.values()]
+    for name in field_names(attrs):
         key.append(None if name in normal else terms.number(getattr(attrs, name)))
     return tuple(key)

@@ -31,6 +31,7 @@ class Reason(enum.Enum):
     OUT_OF_SCOPE = "out_of_scope"
     TYPE = "type"
     RECOMPUTED = "recomputed"
+    SEALED = "sealed"
 
 
 class Obstacle(NamedTuple):

@@ -8,6 +8,7 @@ import tvm_ffi
 from tvm import tirx
 
 from relax_cse.analysis.kernels import is_pure_intrinsic
+from relax_cse.ir.ffi import field_names, handle, items
 from relax_cse.ir.graph import LITERAL, Node
 
 # A sum of products: each sorted tuple of factors, given as numbers, and its coefficient.
@@ -15,7 +16,7 @@ Polynomial = dict[tuple[int, ...], int]
 
 # Multiplying out can double the terms at each step, so larger products stay whole.
 _MAX_TERMS = 64
-_TRANSPARENT = (tvm.ir.GenericConst, tvm.ir.GlobalVar, tvm.ir.StringImm, tirx.IntImm, tirx.FloatImm)
+_TRANSPARENT = (tvm.ir.GenericConst, tvm.ir.GlobalVar, tvm.ir.Op, tvm.ir.Var, tirx.IntImm)
 
 
 def is_opaque(expr: Any) -> bool:
@@ -31,16 +32,19 @@ def has_opaque_scalar(node: Node) -> bool:
 
 
 def _contains_opaque(literal: Any) -> bool:
-    if type(literal) in _TRANSPARENT:
-        return False
-    stop = tvm_ffi.structural_walk(
-        literal,
-        (
-            (tvm.ir.Call, tvm.ir.TensorLoad),
-            lambda expr: tvm_ffi.VisitInterrupt() if is_opaque(expr) else None,
-        ),
-    )
-    return stop is not None
+    pending, seen = [literal], set()
+    while pending:
+        expr = pending.pop()
+        if type(expr) is tvm_ffi.Array:
+            pending += items(expr)
+        elif type(expr) in _TRANSPARENT or not isinstance(expr, tvm.ir.Expr):
+            continue
+        elif is_opaque(expr):
+            return True
+        elif handle(expr) not in seen:
+            seen.add(handle(expr))
+            pending += [getattr(expr, name) for name in field_names(expr)]
+    return False
 
 
 def add(left: Polynomial, right: Polynomial, sign: int) -> Polynomial | None:

@@ -21,14 +21,14 @@ class Sharing:
         # Functions that the module itself may call, and so pass anything to.
         self.called: dict[Node, None] = {}
         for graph in program.graphs.values():
-            mentioned = filter(None, map(program.relax_function, graph.globals))
+            mentioned = filter(None, (program.resolve(node).function for node in graph.globals))
             self.called.update(dict.fromkeys([*mentioned, *graph.functions[:-1]]))
 
     def sources(self, function: Node, place: Place) -> Sequence[Place]:
         """What `place` may hold or view, as far as can be seen from inside `function`."""
         if isinstance(place, Root):
             return ()
-        if _is_input(place, function):
+        if is_input(place, function):
             is_plain = function not in self.called and not types.holds_object(place.ty)
             return (Root.OUTSIDE,) if is_plain else (*Root,)
         if place.origin is not None:
@@ -45,20 +45,17 @@ class Sharing:
             return (Root.OUTSIDE,) if self._may_be_written(place) else ()
         return place.operands
 
-    def inputs_behind(self, starts: Iterable[Place], function: Node) -> list[Place]:
-        """The places behind `starts` that a caller of `function` can name."""
-        inputs = []
-        seen: set[Place] = set()
+    def behind(self, function: Node, starts: Iterable[Place]) -> dict[Place, None]:
+        """`starts` and their sources, direct or not, as far back as the inputs of `function`."""
+        found: dict[Place, None] = {}
         pending = list(starts)
         while pending:
             place = pending.pop()
-            if place not in seen:
-                seen.add(place)
-                if isinstance(place, Root) or _is_input(place, function):
-                    inputs.append(place)
-                else:
+            if place not in found:
+                found[place] = None
+                if not is_input(place, function):
                     pending += self.sources(function, place)
-        return inputs
+        return found
 
     def _may_be_written(self, literal: Node) -> bool:
         written = self.written_constants
@@ -67,6 +64,8 @@ class Sharing:
         return written is None or self._constants.of(literal.expr.value) in written
 
 
-def _is_input(node: Node, function: Node) -> bool:
-    """Whether `node` is a parameter of `function`, or is captured by it."""
-    return node.kind is PARAM or node.scope.function is not function.bodies[0].scope
+def is_input(place: Place, function: Node) -> bool:
+    """Whether `place` exists before `function` is called, so that a caller can name it."""
+    if isinstance(place, Root):
+        return True
+    return place.kind is PARAM or place.scope.function is not function.bodies[0].scope

@@ -2,10 +2,10 @@
 
 from collections import defaultdict
 
-from relax_cse.analysis.calls import NO_EFFECT, Calls, Effect, Root
+from relax_cse.analysis.calls import NO_EFFECT, Calls, Effect, Place, Root
 from relax_cse.analysis.reasons import Reason
 from relax_cse.analysis.scalars import has_opaque_scalar
-from relax_cse.analysis.sharing import Sharing
+from relax_cse.analysis.sharing import Sharing, is_input
 from relax_cse.ir import trampoline
 from relax_cse.ir.graph import CALL, Node
 from relax_cse.ir.program import Program
@@ -18,7 +18,7 @@ def summarise(program: Program, calls: Calls, sharing: Sharing) -> None:
     callees: dict[Node, list[Node]] = {}
     callers: defaultdict[Node, set[Node]] = defaultdict(set)
     for function, inside in nodes.items():
-        called = (calls.invocation(node).function for node in inside if node.kind is CALL)
+        called = (calls.invocation(node).callee.function for node in inside if node.kind is CALL)
         callees[function] = [*filter(None, called)]
         for callee in callees[function]:
             callers[callee].add(function)
@@ -32,7 +32,9 @@ def summarise(program: Program, calls: Calls, sharing: Sharing) -> None:
             if function in stale:
                 stale.remove(function)
                 old = calls.summaries.get(function, NO_EFFECT)
-                new = calls.summaries[function] = _summary(function, nodes[function], calls, sharing)
+                new = calls.summaries[function] = _summary(
+                    function, nodes[function], calls, sharing
+                )
                 if _size(new) != _size(old):
                     stale |= callers[function]
         order.reverse()  # news travels both ways round a cycle
@@ -48,10 +50,13 @@ def _post_order(
 
 
 def _summary(function: Node, nodes: list[Node], calls: Calls, sharing: Sharing) -> Effect:
+    def inputs_behind(places: list[Place]) -> list[Place]:
+        return [place for place in sharing.behind(function, places) if is_input(place, function)]
+
     effects = [calls.effect(node) for node in nodes if node.kind is CALL]
     leaks = any(effect.leaks for effect in effects)
-    writes = sharing.inputs_behind((each for effect in effects for each in effect.writes), function)
-    shares = sharing.inputs_behind([function.bodies[0].result, *(Root if leaks else ())], function)
+    writes = inputs_behind([place for effect in effects for place in effect.writes])
+    shares = inputs_behind([function.bodies[0].result, *(Root if leaks else ())])
     # A write that stays inside the function does not show.
     barriers = [effect.barrier for effect in effects if effect.barrier is not Reason.WRITES]
     if not function.expr.is_pure or any(map(has_opaque_scalar, nodes)):

@@ -23,6 +23,7 @@ _INT64 = tvm.ir.PrimType("int64")
 _PLAIN = frozenset({type(None), int, bool, str, bytes})
 _LEAVES: dict[type, Callable[[Any], Hashable]] = {
     float: struct.Struct("d").pack,
+    tvm_ffi.Shape: tuple,
     tvm.runtime.Device: repr,
     tvm.ir.EnvFunc: lambda function: str(function.name),
     tvm.ir.GlobalVar: lambda var: str(var.name_hint),
@@ -48,9 +49,9 @@ class Interner:
     """Gives equal keys one number. Numbers are negative, to stay apart from positions."""
 
     def __init__(self) -> None:
-        self._numbers: dict[Hashable, int] = {}
+        self._numbers: dict[object, int] = {}
 
-    def __call__(self, key: Hashable) -> int:
+    def __call__(self, key: object) -> int:
         return self._numbers.setdefault(key, ~len(self._numbers))
 
 
@@ -100,6 +101,8 @@ class Terms:
             return self._intern((str, str(term)))
         if cls is _Constant and type(ty := term.ty) is relax.TensorType and ty.vdevice is None:
             return self._intern((cls, self._tensor(term.value)))  # the type adds nothing
+        if not isinstance(term, tvm_ffi.core.CObject):
+            raise Incomparable  # an object of Python's
         known = self._numbers.get(handle(term))
         return known and known[0]
 
@@ -181,5 +184,5 @@ def _parts(term: Any) -> list[Any] | None:
         entries = sorted(term.items(), key=lambda entry: str(entry[0]))
         return [part for entry in entries for part in entry]
     if cls is not tvm.ir.Op and isinstance(term, _FULLY_REFLECTED):
-        return [getattr(term, name) for name in field_names(cls)]
+        return [getattr(term, name) for name in field_names(term)]
     return None

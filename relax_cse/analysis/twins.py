@@ -78,9 +78,9 @@ class Twins:
 
     def _add_reference(self, node: Node) -> Node:
         leader = self._leader(node)
-        operand = node.operands[0]
-        if node.kind is FIELD and (whole := self._values.source(operand)).kind is TUPLE:
-            self._values.equate(node, whole.operands[node.expr.index])
+        operand = self._values.source(node.operands[0])
+        if node.kind is FIELD and operand.kind is TUPLE:
+            self._values.equate(node, operand.operands[node.expr.index])
         elif node.kind is CAST and types.stands_in(operand.ty, node.pattern):
             self._values.equate(node, operand)
         else:  # the same read of the same object, whether or not the two bindings merge
@@ -102,7 +102,7 @@ class Twins:
             if node.bodies:
                 key = body_key(node, self._values)
             else:
-                key = exact_key(node, self._values.meaning, self._terms)
+                key = exact_key(node, self._values.source, self._values.meaning, self._terms)
         except Incomparable:
             return node
         return self._leaders.setdefault(key, node)

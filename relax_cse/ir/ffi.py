@@ -15,6 +15,7 @@ import tvm_ffi
 array_size = tvm_ffi.get_global_func("ffi.ArraySize")
 array_item = tvm_ffi.get_global_func("ffi.ArrayGetItem")
 _equal = tvm_ffi.get_global_func("ffi.StructuralEqual")
+_walk = tvm_ffi.get_global_func("ffi.StructuralWalk")
 
 make_call = tvm_ffi.get_global_func("ir.Call")  # (ty, op, args, attrs, ty_args, span)
 make_binding = tvm_ffi.get_global_func("relax.VarBinding")  # (var, value, span)
@@ -38,9 +39,22 @@ def structural_equal(left: Any, right: Any) -> bool:
     return bool(_equal(left, right, False, False))
 
 
+def collect(root: Any, *classes: Any) -> list[Any]:
+    """Each occurrence of `classes` within `root`. TVM recurses, once for each path."""
+    found: list[Any] = []
+    append = tvm_ffi.convert(found.append)
+    _walk(root, [(cls.__tvm_ffi_type_info__.type_index, append) for cls in classes], [], 0)
+    return found
+
+
+def field_names(node: Any) -> tuple[str, ...]:
+    """The reflected fields of `node`, inherited ones too, without the span."""
+    cls: Any = type(node)
+    return _field_names(cls)
+
+
 @functools.cache
-def field_names(cls: Any) -> tuple[str, ...]:
-    """The reflected fields of a node class, inherited ones too, without the span."""
+def _field_names(cls: Any) -> tuple[str, ...]:
     names: list[str] = []
     info = cls.__tvm_ffi_type_info__
     while info is not None:

@@ -2,8 +2,8 @@
 
 import contextlib
 import gc
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Container, Iterator
+from typing import Any, NamedTuple
 
 import tvm
 from tvm import relax
@@ -24,13 +24,20 @@ def paused_collector() -> Iterator[None]:
             gc.enable()
 
 
+class Callee(NamedTuple):
+    name: str | None = None
+    function: Node | None = None  # if it is a Relax function, local or global
+    kernel: Any = None  # if it is a PrimFunc
+
+
 class Program:
-    def __init__(self, mod: tvm.IRModule) -> None:
+    def __init__(self, mod: tvm.IRModule, sealed: Container[str] = ()) -> None:
+        """`sealed` names the functions that no pass may rewrite."""
         self.mod = mod
         # By name, since the module's own order changes from one process to the next.
         self._functions = {str(var.name_hint): function for var, function in mod.functions_items()}
         self.graphs = {
-            name: read(name, function)
+            name: read(name, function, sealed=name in sealed)
             for name, function in self._functions.items()
             if isinstance(function, relax.Function)
         }
@@ -47,28 +54,27 @@ class Program:
         """The innermost function around `scope`."""
         return self._owners[scope.function][1]
 
-    def name_of(self, callee: Node) -> str | None:
-        """The name by which `callee` refers to a function in or outside the module."""
-        expr = callee.maker.expr if callee.maker.kind is LITERAL else None
-        if type(expr) is tvm.ir.GlobalVar:
-            expr = self._functions.get(expr.name_hint) if self._is_extern(expr) else expr
-        if type(expr) is tvm.ir.GlobalVar:
-            return str(expr.name_hint)
-        if type(expr) is relax.ExternFunc:
-            return str(expr.global_symbol)
-        return None
+    def graph_around(self, node: Node) -> Graph:
+        return self._owners[node.scope.function][0]
 
-    def relax_function(self, callee: Node) -> Node | None:
-        """The local or global Relax function that `callee` is known to be."""
-        if callee.maker.kind is FUNCTION:
-            return callee.maker
-        graph = self.graphs.get(self.name_of(callee) or "")
-        return graph.root if graph else None
-
-    def kernel(self, callee: Node) -> Any:
-        """The PrimFunc that `callee` is known to be, or None."""
-        function = self._functions.get(self.name_of(callee) or "")
-        return function if type(function) is tvm.tirx.PrimFunc else None
+    def resolve(self, callee: Node) -> Callee:
+        """What is known of the function that the value `callee` is."""
+        maker = callee.maker
+        if maker.kind is FUNCTION:
+            return Callee(function=maker)
+        cls = type(maker.expr) if maker.kind is LITERAL else None
+        if cls is tvm.ir.GlobalVar:
+            name = str(maker.expr.name_hint)
+        elif cls is relax.ExternFunc:  # the virtual machine looks in the module first
+            name = str(maker.expr.global_symbol)
+        else:
+            return Callee()
+        target: Any = self._functions.get(name)
+        if type(target) is relax.ExternFunc:
+            return Callee(str(target.global_symbol))
+        if type(target) is relax.Function:
+            return Callee(name, function=self.graphs[name].root)
+        return Callee(name, kernel=target if type(target) is tvm.tirx.PrimFunc else None)
 
     def with_functions(self, functions: dict[str, relax.Function]) -> tvm.IRModule:
         """A module with `functions` in place of their namesakes: the input, if there are none."""
@@ -78,6 +84,3 @@ class Program:
         for name, function in functions.items():
             mod.update_func(mod.get_global_var(name), function)
         return mod
-
-    def _is_extern(self, var: Any) -> bool:
-        return type(self._functions.get(var.name_hint)) is relax.ExternFunc

@@ -43,10 +43,12 @@ _SIMPLE_LITERALS = frozenset({relax.ShapeExpr, tvm.ir.GenericConst, tvm.tirx.Int
 _NAMED = frozenset({*_VARIABLES, *_GLOBALS})
 
 
-def read(name: str, function: relax.Function) -> Graph:
+def read(name: str, function: relax.Function, sealed: bool = False) -> Graph:
     """Raises ValueError if `function` nests too deeply, or breaks the rules of variables."""
     reader = _Reader(Graph(name))
-    trampoline.run(reader.value(function, Scope(None, 0), depth=-1))
+    module = Scope(None, 0)
+    module.sealed = sealed
+    trampoline.run(reader.value(function, module, depth=-1))
     return reader.graph
 
 

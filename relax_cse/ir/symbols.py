@@ -3,10 +3,9 @@
 from typing import Any
 
 import tvm
-import tvm_ffi
 from tvm import relax
 
-from relax_cse.ir.ffi import handle, items
+from relax_cse.ir.ffi import collect, handle, items
 from relax_cse.ir.graph import CALL, LITERAL, PARAM, Boundary, Graph, Node
 from relax_cse.ir.scoped_table import ScopedTable
 
@@ -39,7 +38,7 @@ class Mentions:
                 if handle(leaf) in self._found:
                     found |= self._found[handle(leaf)][1]
                 else:
-                    tvm_ffi.structural_walk(leaf, (relax.Var, lambda var: found.add(handle(var))))
+                    found.update(map(handle, collect(leaf, relax.Var)))
             self._found[handle(root)] = root, frozenset(found)
         return self._found[handle(root)][1]
 

@@ -91,7 +91,9 @@ class _Writer:
         if kind is FUNCTION:
             # Given a typed body, the constructor would narrow the declared result type.
             bare = relax.SeqExpr(bodies[0].blocks, bodies[0].body, bodies[0].span)
-            function = relax.Function(old.params, bare, old.ret_ty, old.is_pure, old.attrs, old.span)
+            function = relax.Function(
+                old.params, bare, old.ret_ty, old.is_pure, old.attrs, old.span
+            )
             self._typed(bare, bodies[0])
             return function
         return self._substitute(old) if kind is LITERAL else operands[0]
@@ -99,8 +101,7 @@ class _Writer:
     def _body(self, body: Body) -> Any:
         old = body.original
         blocks = [self._block(block) for block in body.blocks]
-        same_blocks = all(new is block.original for new, block in zip(blocks, body.blocks))
-        if same_blocks and body.result not in self._exprs:
+        if blocks == [block.original for block in body.blocks] and body.result not in self._exprs:
             return old
         return self._typed(relax.SeqExpr(blocks, self._name(body.result), old.span), old)
 

@@ -12,7 +12,7 @@ from relax_cse.analysis.effects import Effects
 from relax_cse.analysis.reasons import Obstacle, Reason
 from relax_cse.analysis.twins import Twins
 from relax_cse.analysis.values import Values
-from relax_cse.ir.graph import ALIAS, CALL, Graph, Node
+from relax_cse.ir.graph import ALIAS, CALL, REFERENCES, Graph, Node
 from relax_cse.ir.merges import Merges
 from relax_cse.ir.program import Program, paused_collector
 from relax_cse.ir.symbols import may_occur_in_types
@@ -45,7 +45,7 @@ def EliminateCommonSubexpr(
 
     def transform(mod: tvm.IRModule, _context: tvm.transform.PassContext) -> tvm.IRModule:
         with paused_collector():
-            return _eliminate(Program(mod), bool(call_only), exempted)
+            return _eliminate(Program(mod, sealed=exempted), bool(call_only), exempted)
 
     return tvm.transform.module_pass(transform, opt_level=1, name=NAME)
 
@@ -58,10 +58,9 @@ def _eliminate(program: Program, call_only: bool, exempt: frozenset[str]) -> tvm
     effects = Effects(program, exempt)
     rewritten = {}
     for name, graph in program.graphs.items():
-        if name not in exempt:
-            merges = _Eliminator(graph, effects, call_only).run()
-            if merges.survivors:
-                rewritten[name] = write(merges)
+        merges = _Eliminator(graph, effects, call_only).run()
+        if merges.survivors:
+            rewritten[name] = write(merges)
     return program.with_functions(rewritten)
 
 
@@ -85,14 +84,14 @@ class _Eliminator:
             leader = number(node)
             if leader is node and node.kind is CALL:
                 continue  # by far the most common case: nothing like it has been seen
-            if node.binding is not None and not node.scope.sealed:
+            if node.binding is not None:
                 self._visit(node, leader)
         decisions.publish(self._graph.name, self._verdicts)
         return self._merges
 
     def _visit(self, node: Node, leader: Node) -> None:
         if node.kind is CALL or not self._call_only:
-            if node.kind is ALIAS:
+            if node.kind is ALIAS and not node.scope.sealed:
                 self._visit_alias(node)
             elif leader is not node:
                 self._visit_twin(node, leader)
@@ -144,10 +143,15 @@ class _Eliminator:
 
     def _spoiled(self, candidate: Node, node: Node) -> Obstacle | None:
         effects = self._effects
+        if node.scope.sealed:
+            return Obstacle(Reason.SEALED)
+        if node.kind in REFERENCES:  # the two are one object already, whatever is written to it
+            return effects.killed(candidate)
+        earlier = self._values.source(candidate)
         return (
             effects.barrier(node)
-            or effects.result_written(candidate)
-            or effects.operand_written(self._values.source(candidate), node)
+            or effects.result_written(earlier)
+            or effects.operand_written(earlier, node)
         )
 
     def _unsuited(self, candidate: Node, node: Node) -> Obstacle | None:
@@ -156,6 +160,8 @@ class _Eliminator:
         # The users of `node` were checked against its type, and are not inferred again.
         if not types.stands_in(candidate.ty, node.ty):
             return Obstacle(Reason.TYPE, candidate)
+        if node.kind in REFERENCES:
+            return self._effects.killed(node)
         return self._effects.result_written(node)
 
     def _merge(self, duplicate: Node, survivor: Node) -> None:

@@ -24,6 +24,7 @@ _WHY = {
     Reason.OUT_OF_SCOPE: "{subject} is not in scope there",
     Reason.TYPE: "the type of {subject} does not say all that is needed",
     Reason.RECOMPUTED: "{subject} is a checkpoint's deliberate recomputation",
+    Reason.SEALED: "its function is Primitive, Composite, Codegen or exempt",
 }
 
 
