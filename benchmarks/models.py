@@ -55,7 +55,13 @@ def _llama() -> tuple[torch.nn.Module, Inputs]:
 
 def _gpt2() -> tuple[torch.nn.Module, Inputs]:
     config = hf.GPT2Config(
-        vocab_size=VOCABULARY, n_embd=128, n_layer=LAYERS, n_head=4, use_cache=False
+        vocab_size=VOCABULARY,
+        n_embd=128,
+        n_layer=LAYERS,
+        n_head=4,
+        use_cache=False,
+        bos_token_id=0,
+        eos_token_id=0,
     )
     return hf.GPT2LMHeadModel(config), {"input_ids": _tokens()}
 

@@ -23,7 +23,7 @@ class _Default(enum.Enum):
 
 
 class _Axes(NamedTuple):
-    fields: tuple[str, ...] = ("axis",)
+    field: str = "axis"
     is_set: bool = False
     of_result: bool = False  # counted in the result, not in the first operand
     default: _Default = _Default.OTHER
@@ -35,17 +35,16 @@ _TABLE = {
         (
             """argmax argmin argsort concat cumprod cumsum dequantize flip gather_elements quantize
             repeat scatter_elements slice_scatter sort split take topk
-            nn.batch_norm nn.log_softmax nn.prelu nn.softmax""",
+            nn.log_softmax nn.prelu nn.softmax""",
             _Axes(),
         ),
         ("max mean min prod std sum variance", _Axes(is_set=True, default=_Default.ALL)),
         ("median squeeze", _Axes(is_set=True)),
         ("expand_dims", _Axes(is_set=True, of_result=True)),
         ("one_hot stack", _Axes(of_result=True)),
-        ("permute_dims", _Axes(("axes",), default=_Default.REVERSED)),
-        ("nn.layer_norm nn.rms_norm", _Axes(("axes",))),
-        ("nn.group_norm nn.instance_norm", _Axes(("channel_axis", "axes"))),
-        ("reverse_sequence", _Axes(("seq_axis", "batch_axis"))),
+        ("permute_dims", _Axes("axes", default=_Default.REVERSED)),
+        ("nn.group_norm nn.instance_norm nn.layer_norm nn.rms_norm", _Axes("axes")),
+        ("reverse_sequence", _Axes("seq_axis")),
     ]
     for name in names.split()
 }
@@ -59,8 +58,7 @@ def normal_fields(call: Node, source: Source) -> dict[str, Any]:
     rank = _ndim(call) if axes.of_result else _operand_rank(call, source)
     if rank <= 0:
         return {}
-    attrs = call.expr.attrs
-    return {field: _normal(getattr(attrs, field), rank, axes) for field in axes.fields}
+    return {axes.field: _normal(getattr(call.expr.attrs, axes.field), rank, axes)}
 
 
 def sliced(call: Node, source: Source) -> tuple[int, ...] | None:

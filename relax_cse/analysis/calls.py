@@ -181,7 +181,7 @@ def _of_facts(facts: Facts, call: Node, invocation: Invocation) -> Effect:
     if call.op is None:
         # Lowering passes a destination buffer like any other argument, and a declaration that
         # was written for `call_dps_packed` may have left it out.
-        writes += filter(_is_allocation, invocation.args)
+        writes += [arg for arg in invocation.args if _is_allocation(arg)]
     if facts.has_state:
         writes.append(Root.HIDDEN)
         shares += () if invocation.convention.fills_result else Root

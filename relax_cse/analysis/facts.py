@@ -56,7 +56,8 @@ def declare(
         writes: The arguments that it modifies, counted as the callee receives them, so with
             any destination buffers. Negative positions count from the end.
         aliases: The arguments whose storage the result may share.
-        commutative: Whether swapping its two arguments keeps every bit of the result.
+        commutative: Whether swapping its two arguments keeps every bit of the result. This
+            is used for ops, and for functions called by `call_pure_packed`.
     """
     if not isinstance(name, str) or not name:
         raise TypeError(f"name must be that of an op or a packed function, not {name!r}")

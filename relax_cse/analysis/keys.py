@@ -40,6 +40,10 @@ def _spelling(call: Node, operands: list[Hashable], source: axes.Source) -> Hash
         operands[1] = axes.sliced(call, source) or operands[1]
     elif len(operands) == 2 and (mirror := _mirror(call)):
         return frozenset([(op, *operands), (mirror, *operands[::-1])])
+    elif op == "relax.call_pure_packed" and len(operands) == 3:
+        facts = lookup(getattr(call.operands[0].maker.expr, "global_symbol", ""))
+        if facts and facts.mirror:
+            return op, operands[0], frozenset(operands[1:])
     return op, *operands
 
 

@@ -1,7 +1,10 @@
 """Finds, for each node, the first one that computes the same thing."""
 
 import bisect
+import contextlib
+import enum
 from collections.abc import Hashable
+from typing import Any
 
 from relax_cse.analysis import types
 from relax_cse.analysis.bodies import body_key
@@ -11,6 +14,12 @@ from relax_cse.analysis.scalars import has_opaque_scalar
 from relax_cse.analysis.terms import Incomparable
 from relax_cse.analysis.values import Values
 from relax_cse.ir.graph import ALIAS, CALL, CAST, FIELD, LITERAL, TUPLE, Node
+
+
+class Fit(enum.Enum):
+    IDENTICAL = enum.auto()
+    RESPELLED = enum.auto()  # equal, though TVM may be unable to prove it
+    NARROWER = enum.auto()
 
 
 class Twins:
@@ -32,7 +41,7 @@ class Twins:
             op: min(op, facts.mirror)
             for op in values.graph.ops
             if op is not None and (facts := lookup(op)) is not None and facts.mirror is not None
-        }
+        } | {"relax.call_pure_packed": ""}  # its callee may be commutative
 
     def add(self, node: Node) -> Node:
         """Number `node`, and return its leader: the first node, in any scope, with its key."""
@@ -59,6 +68,15 @@ class Twins:
         self._values.equate(duplicate, survivor)
         del self._calls[bisect.bisect_left(self._calls, duplicate.start) :]
 
+    def fit(self, offered: Any, wanted: Any) -> Fit | None:
+        """How a value of type `offered` will do where `wanted` is expected, if it will."""
+        if types.are_identical(offered, wanted):
+            return Fit.IDENTICAL
+        with contextlib.suppress(Incomparable):
+            if self._terms.number(offered) == self._terms.number(wanted):
+                return Fit.RESPELLED
+        return Fit.NARROWER if types.is_narrower(offered, wanted) else None
+
     def rough_key(self, node: Node) -> Hashable:
         """Equal for nodes with equal exact keys. It only picks a bucket."""
         op = node.op
@@ -81,7 +99,7 @@ class Twins:
         operand = self._values.source(node.operands[0])
         if node.kind is FIELD and operand.kind is TUPLE:
             self._values.equate(node, operand.operands[node.expr.index])
-        elif node.kind is CAST and types.stands_in(operand.ty, node.pattern):
+        elif node.kind is CAST and self.fit(operand.ty, node.pattern):
             self._values.equate(node, operand)
         else:  # the same read of the same object, whether or not the two bindings merge
             self._rough[node] = leader.position

@@ -1,6 +1,6 @@
 """Questions about Relax types."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tvm
@@ -44,33 +44,38 @@ def dtype_of(tensor_type: Any) -> str:
     return "" if name == "void" else name
 
 
-def stands_in(offered: Any, wanted: Any) -> bool:
+def are_identical(left: Any, right: Any) -> bool:
+    return _leafwise(structural_equal, left, right)
+
+
+def is_narrower(offered: Any, wanted: Any) -> bool:
     """Whether type `offered` tells all that `wanted` does, and places its tensors alike."""
-    if type(offered) is not tvm.ir.TupleType:
-        return _leaf_stands_in(offered, wanted)
-    pending, seen = [(offered, wanted)], set()
-    while pending:
-        offered, wanted = pending.pop()
-        pair = handle(offered), handle(wanted)
-        if pair[0] == pair[1] or pair in seen:
-            continue
-        seen.add(pair)
-        # Tuple types share their parts, which TVM would compare once for each path.
-        if type(offered) is type(wanted) is tvm.ir.TupleType:
-            left, right = items(offered.fields), items(wanted.fields)
-            if len(left) != len(right):
-                return False
-            pending += zip(left, right, strict=True)
-        elif not _leaf_stands_in(offered, wanted):
-            return False
-    return True
+    return _leafwise(_is_narrower_leaf, offered, wanted)
 
 
-def _leaf_stands_in(offered: Any, wanted: Any) -> bool:
-    if structural_equal(offered, wanted):
-        return True
+def _is_narrower_leaf(offered: Any, wanted: Any) -> bool:
     if offered.is_missing() or wanted.is_missing():
         return False
     # A tensor with no device may still be given one, and not the one that its twin has.
     devices = getattr(offered, "vdevice", None), getattr(wanted, "vdevice", None)
-    return bool(structural_equal(*devices) and wanted.is_base_of(offered))
+    return structural_equal(*devices) and bool(wanted.is_base_of(offered))
+
+
+def _leafwise(holds: Callable[[Any, Any], bool], left: Any, right: Any) -> bool:
+    """Tuple types share their parts, which TVM would compare once for each path."""
+    if type(left) is not tvm.ir.TupleType:
+        return holds(left, right)
+    pending, seen = [(left, right)], set()
+    while pending:
+        left, right = pending.pop()
+        pair = handle(left), handle(right)
+        if pair[0] == pair[1] or pair in seen:
+            continue
+        seen.add(pair)
+        if type(left) is type(right) is tvm.ir.TupleType:
+            if len(left.fields) != len(right.fields):
+                return False
+            pending += zip(items(left.fields), items(right.fields), strict=True)
+        elif not holds(left, right):
+            return False
+    return True

@@ -26,8 +26,8 @@ def viewable(result: Node, operands: list[Node]) -> list[Node]:
 
 
 def has_neutral_operand(call: Node) -> bool:
-    """Whether a scalar 0 or 1 is among the operands, which legalisation may fold away."""
-    return any(_scalar(operand.maker) in (0, 1) for operand in call.operands)
+    """Whether a binary op has a scalar 0 or 1 on one side, which legalisation may fold away."""
+    return len(call.operands) == 2 and any(_scalar(each.maker) in (0, 1) for each in call.operands)
 
 
 def _scalar(node: Node) -> Any:

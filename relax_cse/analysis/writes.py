@@ -38,15 +38,18 @@ class WriteLog:
     def record(self, write: Write, targets: Sequence[Place]) -> list[Place]:
         """Note a write that may hit any of `targets`. Returns what had not been written yet."""
         reached = []
-        pending = [(target, targets[0]) for target in targets]
+        pending = list(targets)
+        links = [(target, targets[0]) for target in targets]
         while pending:
-            place, member = pending.pop()
+            place = pending.pop()
             if place not in self._parent:
                 self._parent[place] = place
                 reached.append(place)
-                pending += [(source, place) for source in self._sources(place)]
-            self._parent.setdefault(member, member)
-            self._parent[self._find(place)] = self._find(member)
+                sources = self._sources(place)
+                pending += sources
+                links += [(source, place) for source in sources]
+        for one, other in links:
+            self._parent[self._find(one)] = self._find(other)
         self._writes.append((write, targets[0]))
         return reached
 

@@ -22,7 +22,7 @@ class _Writer:
         self._merges = merges
         self._exprs: dict[Node, Any] = {}  # rebuilt inline expressions and results
         self._bindings: dict[Node, Any] = {}
-        self._retyped: dict[Node, Any] = {}  # new variables, for types that named a merged one
+        self._retyped: dict[Node, Any] = {}  # the new variables of those whose type has changed
         self._in_types: dict[int, Any] = {}  # what types and scalars name instead, by handle
         self._changed: set[Node] = set()  # nodes whose users may need rebuilding
 
@@ -42,12 +42,12 @@ class _Writer:
         return self._exprs[graph.root]
 
     def _merge(self, node: Node, survivor: Node) -> None:
-        var = self._retype(node)
-        self._bindings[node] = make_binding(var, self._name(survivor), node.binding.span)
-        if node in self._merges.redirected:
-            self._changed.add(node)
-            if may_occur_in_types(node):
-                self._in_types[handle(node.var)] = self._name(survivor)
+        value = self._name(survivor)
+        var = self._retype(node, value.ty if node in self._merges.respelled else None)
+        self._bindings[node] = make_binding(var, value, node.binding.span)
+        self._changed.add(node)
+        if may_occur_in_types(node):
+            self._in_types[handle(node.var)] = value
 
     def _rebuild(self, node: Node) -> None:
         used = [self._merges.operand(operand, node) for operand in node.operands]
@@ -125,9 +125,12 @@ class _Writer:
             var in self._in_types for var in self._merges.mentions.of(node)
         )
 
-    def _retype(self, node: Node) -> Any:
+    def _retype(self, node: Node, ty: Any = None) -> Any:
+        """The variable of `node`, made anew if its type has changed."""
         var = node.var
-        if self._in_types and _differs(ty := self._substitute(var.ty), var.ty):
+        if ty is None and self._in_types:
+            ty = self._substitute(var.ty)
+        if ty is not None and not ty.same_as(var.ty):
             var = self._retyped[node] = type(var)(var.name, ty, var.span)
             self._changed.add(node)
             if may_occur_in_types(node):
@@ -144,7 +147,3 @@ class _Writer:
         if tvm.ir.Type.is_missing(new.ty) and not old.ty.is_missing():
             set_type(new, self._substitute(old.ty))
         return new
-
-
-def _differs(new: Any, old: Any) -> bool:
-    return bool(handle(new) != handle(old))

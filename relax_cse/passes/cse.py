@@ -7,15 +7,13 @@ from collections.abc import Hashable, Iterable
 import tvm
 import tvm_ffi
 
-from relax_cse.analysis import types
 from relax_cse.analysis.effects import Effects
 from relax_cse.analysis.reasons import Obstacle, Reason
-from relax_cse.analysis.twins import Twins
+from relax_cse.analysis.twins import Fit, Twins
 from relax_cse.analysis.values import Values
 from relax_cse.ir.graph import ALIAS, CALL, REFERENCES, Graph, Node
 from relax_cse.ir.merges import Merges
 from relax_cse.ir.program import Program, paused_collector
-from relax_cse.ir.symbols import may_occur_in_types
 from relax_cse.ir.walk import ScopedWalk, in_scope
 from relax_cse.ir.write import write
 from relax_cse.passes import decisions
@@ -95,8 +93,9 @@ class _Eliminator:
                 self._visit_alias(node)
             elif leader is not node:
                 self._visit_twin(node, leader)
-        if node.scope.is_dataflow and not node.is_block_local:
-            self._export(node)
+        for value in self._merges.survivors.get(node, node), self._values.source(node):
+            if value is not node and value.is_block_local:
+                self._offer_as_heir(node, value)
 
     def _visit_twin(self, node: Node, leader: Node) -> None:
         self._leaders[node] = leader
@@ -116,7 +115,7 @@ class _Eliminator:
 
         def counts(node: Node) -> bool:
             user = self._first_users.get(node)
-            return user is not None and in_scope(named, user) and not may_occur_in_types(node)
+            return user is not None and in_scope(named, user)
 
         others = self._walk.candidates((ALIAS, named), alias)
         if not others or counts(alias):
@@ -133,10 +132,11 @@ class _Eliminator:
             if obstacle is None:
                 kept.append(candidate)
                 obstacle = self._unsuited(candidate, node)
-            if obstacle is None:
-                self._merge(node, candidate)
+            # The users of `node` were checked against its type, and are not inferred again.
+            if obstacle is None and (fit := self._twins.fit(candidate.ty, node.ty)):
+                self._merge(node, candidate, fit)
                 return
-            refusals.append((node, candidate, obstacle))
+            refusals.append((node, candidate, obstacle or Obstacle(Reason.TYPE, candidate)))
         self._verdicts += refusals[:1]
         # After a recomputation, reusing the original would keep it alive after all.
         self._walk.offer(key, [node] if _is_recomputed(node) else [*kept, node])
@@ -157,29 +157,32 @@ class _Eliminator:
     def _unsuited(self, candidate: Node, node: Node) -> Obstacle | None:
         if _is_recomputed(node):
             return Obstacle(Reason.RECOMPUTED, node)
-        # The users of `node` were checked against its type, and are not inferred again.
-        if not types.stands_in(candidate.ty, node.ty):
-            return Obstacle(Reason.TYPE, candidate)
+        if not self._merges.can_replace_in_types(node, candidate):
+            return Obstacle(Reason.OUT_OF_SCOPE, candidate)
         if node.kind in REFERENCES:
             return self._effects.killed(node)
         return self._effects.result_written(node)
 
-    def _merge(self, duplicate: Node, survivor: Node) -> None:
+    def _merge(self, duplicate: Node, survivor: Node, fit: Fit) -> None:
         # The bodies of the duplicate go, and what was decided inside them with them.
         while self._verdicts and self._verdicts[-1][0].position > duplicate.start:
             self._verdicts.pop()
         self._verdicts.append((duplicate, survivor, None))
         self._twins.unite(duplicate, survivor)
-        self._merges.add(duplicate, survivor)
+        self._merges.survivors[duplicate] = survivor
+        if fit is Fit.RESPELLED:
+            self._merges.respelled.add(duplicate)
 
-    def _export(self, output: Node) -> None:
-        """An output that passes on a block-local value stands for that value after the block."""
-        for holder in self._merges.survivors.get(output), self._values.source(output):
-            if holder is not None and holder.is_block_local:
-                key = self._leaders.get(holder, holder)
-                candidates = self._walk.candidates(key, output)
-                if holder in candidates and all(each.is_block_local for each in candidates):
-                    self._walk.offer(key, [*candidates, output])
+    def _offer_as_heir(self, heir: Node, local: Node) -> None:
+        """A variable that passes on a block-local value stands for it once the block has ended."""
+        key = self._leaders.get(local, local)
+        candidates = self._walk.candidates(key, heir)
+        source = self._values.source
+        holders = [each for each in candidates if source(each) is source(local)]
+        if not holders or (
+            not heir.is_block_local and all(each.is_block_local for each in holders)
+        ):
+            self._walk.offer(key, [*candidates, heir])
 
     @functools.cached_property
     def _first_users(self) -> dict[Node, Node]:

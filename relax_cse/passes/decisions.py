@@ -21,7 +21,7 @@ _WHY = {
     Reason.OPERAND_WRITTEN: "{subject} may be overwritten in between by {culprit}",
     Reason.RESULT_WRITTEN: "{subject} may be overwritten in place by {culprit}",
     Reason.KILLED: "{subject} may be freed by {culprit}",
-    Reason.OUT_OF_SCOPE: "{subject} is not in scope there",
+    Reason.OUT_OF_SCOPE: "{subject} is not in scope where it would be needed",
     Reason.TYPE: "the type of {subject} does not say all that is needed",
     Reason.RECOMPUTED: "{subject} is a checkpoint's deliberate recomputation",
     Reason.SEALED: "its function is Primitive, Composite, Codegen or exempt",

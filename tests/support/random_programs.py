@@ -6,7 +6,6 @@ Every tensor is `float32[4]`, so any value can stand anywhere.
 import random
 
 import numpy as np
-import tvm
 from tvm import relax
 
 from tests.support.script import module
@@ -30,6 +29,8 @@ class _Generator:
         self.callees = []
         self.count = 0
         self.impure = False  # whether the function under construction is
+        self.reach = rng.choice([1, 2, 5])
+        self.variety = rng.choice([1, 2, 4, 8])  # how many ops are drawn from
         self.salt = rng.randrange(10**9)
         self.write_rate = rng.choice([0.03, 0.1, 0.2]) if effects else 0
 
@@ -38,7 +39,7 @@ class _Generator:
             self.callees.append(self.builder.add_func(self.function([], 1), f"callee{index}"))
         flags = [self.var(FLAG), self.var(FLAG)]
         params = [self.var(TENSOR), self.var(TENSOR), *flags]
-        body = self.body(params, depth=0, size=self.rng.randrange(8, 30), results=4)
+        body = self.body(params, depth=0, size=self.rng.randrange(8, 30), results=8)
         main = relax.Function(params, body, is_pure=not self.effects)
         self.builder.add_func(main.with_attr("global_symbol", "main"), "main")
         return self.builder.get()
@@ -50,7 +51,7 @@ class _Generator:
     def pick(self, scope, kind=relax.TensorType):
         """Mostly one of the first or last few, so that choices repeat."""
         found = [v for v in scope if isinstance(v.ty, kind) and not v.ty.same_as(FLAG)]
-        return self.rng.choice(found[:2] + found[-3:]) if found else None
+        return self.rng.choice(found[:2] + found[-self.reach :]) if found else None
 
     def function(self, outer, depth):
         params = [self.var(TENSOR), self.var(TENSOR)]
@@ -69,7 +70,7 @@ class _Generator:
             blocks.append((relax.DataflowBlock if dataflow else relax.BindingBlock)(bindings))
             scope = [v for v in scope if not isinstance(v, relax.DataflowVar)]
         tensors = [v for v in scope if isinstance(v.ty, relax.TensorType) and v.ty.ndim]
-        picks = [self.rng.choice(tensors[-8:]) for _ in range(results)]
+        picks = [self.rng.choice(tensors[-4 * results :]) for _ in range(results)]
         return self.typed(relax.SeqExpr(blocks, relax.Tuple(picks) if results > 1 else picks[0]))
 
     def typed(self, seq):
@@ -106,17 +107,12 @@ class _Generator:
             self.impure |= not callee.ty.purity
             return self.builder.normalize(relax.Call(callee, [a, b]))
         constant = relax.const(np.full(4, rng.choice([2.0, 3.0]), "float32"))
-        return self.builder.normalize(
-            rng.choice(
-                [
-                    *[relax.op.sin(a), relax.op.negative(a)] * 3,
-                    *[relax.op.add(a, b), relax.op.subtract(a, b), relax.op.maximum(a, b)],
-                    *[relax.op.multiply(a, constant), relax.op.multiply(b, a), constant],
-                    *[relax.op.reshape(a, (4,)), relax.op.zeros((4,), "float32")],
-                    *[a, b, relax.Tuple([a, b]), relax.Tuple([a, b])],
-                ]
-            )
-        )
+        work = [relax.op.sin(a), relax.op.add(a, b), relax.op.negative(a), relax.op.multiply(b, a)]
+        work += [relax.op.subtract(a, b), relax.op.maximum(a, b), relax.op.multiply(a, constant)]
+        work += [relax.op.zeros((4,), "float32")]
+        references = [a, b, relax.Tuple([a, b]), relax.op.reshape(a, (4,)), constant]
+        choices = references if rng.random() < 0.3 else work[: self.variety]
+        return self.builder.normalize(rng.choice(choices))
 
     def nested(self, scope, depth):
         # Drawing from a few seeds makes whole bodies repeat.

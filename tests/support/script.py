@@ -36,7 +36,7 @@ def module(source):
     """A module of the functions in `source`, beside the kernels `inc` and `twice`.
 
     A `def` with no decorator is an `R.function`, and the names in `_TYPES` stand for types.
-    `bump(t)` adds one to `t` in place. `n` and `m` are symbolic sizes.
+    `bump(t)` adds one to `t` in place. `n` and `m` are symbolic sizes for parameters.
     """
     lines = []
     for line in textwrap.dedent(source).strip("\n").splitlines():
@@ -44,9 +44,11 @@ def module(source):
             lines.append(f"{found[1]}@R.function")
         lines.append(line)
     body = "\n".join(lines)
+    body = re.sub(r"(?m)(^ *|; )(R.call_packed)", r"\1_ = \2", body)
     body = re.sub(r"\bbump\((\w+)\)", r"R.call_tir_inplace(Module.inc, (\1,), [0], out_ty=V)", body)
     body = re.sub(rf"\b({'|'.join(_TYPES)})\b", lambda found: _TYPES[found[1]], body)
-    header = 'n = TypeVar("n")\nm = TypeVar("m")\n@I.ir_module\nclass Module:\n'
+    sizes = "" if re.search(r"\bn\b.* = T.int64", body) else 'n = TypeVar("n")\nm = TypeVar("m")\n'
+    header = f"{sizes}@I.ir_module\nclass Module:\n"
     return tvm.script.from_source(header + textwrap.indent(f"{_KERNELS}\n{body}\n", "    "))
 
 

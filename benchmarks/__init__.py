@@ -1,0 +1,1 @@
+"""Speed, as ratios to TVM's own pass in the same process. See docs/benchmarks.md."""

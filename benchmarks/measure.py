@@ -1,0 +1,39 @@
+"""Timing, and tables to print it in."""
+
+import gc
+import statistics
+import time
+import tracemalloc
+from collections.abc import Callable, Sequence
+
+
+def median_seconds(jobs: Sequence[Callable[[], object]], rounds: int) -> list[float]:
+    """The jobs take turns, so that a busy spell on the machine slows them all alike."""
+    times: list[list[float]] = [[] for _ in jobs]
+    gc.collect()
+    for _ in range(rounds):
+        for job, record in zip(jobs, times, strict=True):
+            start = time.perf_counter()
+            job()
+            record.append(time.perf_counter() - start)
+    return [statistics.median(record) for record in times]
+
+
+def peak_bytes(job: Callable[[], object]) -> int:
+    """The most memory that Python and NumPy hold at once for `job`."""
+    tracemalloc.start()
+    try:
+        job()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def header(*titles: str) -> None:
+    print()
+    row(*titles)
+    row(*["---"] * len(titles))
+
+
+def row(*cells: object) -> None:
+    print("|", " | ".join(map(str, cells)), "|", flush=True)

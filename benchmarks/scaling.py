@@ -1,0 +1,35 @@
+"""How cost grows with the input: python -m benchmarks.scaling"""
+
+from functools import partial
+
+from tvm import relax
+
+import relax_cse
+from benchmarks import synthetic
+from benchmarks.measure import header, median_seconds, peak_bytes, row
+
+SMALL, LARGE = 500, 5000
+
+
+def main() -> None:
+    ours = relax_cse.EliminateCommonSubexpr()
+    theirs = relax.transform.EliminateCommonSubexpr()
+
+    header("Input", "TVM (ms)", "Ours (ms)", "Ours / TVM")
+    for name, mod in [
+        ("2,000 sequential ifs", synthetic.ifs(2000)),
+        ("3,000 fields of a tuple parameter", synthetic.tuple_fields(3000)),
+    ]:
+        peer, own = median_seconds([partial(theirs, mod), partial(ours, mod)], rounds=3)
+        row(name, f"{peer * 1e3:.0f}", f"{own * 1e3:.0f}", f"{own / peer:.3f}")
+
+    header("Family", f"At {LARGE:,} (ms)", "Time, x10 input", "Memory, x10 input")
+    for name, family in synthetic.FAMILIES.items():
+        jobs = [partial(ours, family(size)) for size in (SMALL, LARGE)]
+        small, large = median_seconds(jobs, rounds=9)
+        little, much = map(peak_bytes, jobs)
+        row(name, f"{large * 1e3:.0f}", f"{large / small:.1f}", f"{much / little:.1f}")
+
+
+if __name__ == "__main__":
+    main()

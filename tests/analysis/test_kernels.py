@@ -1,0 +1,50 @@
+import pytest
+
+from relax_cse import Reason
+from relax_cse.analysis.kernels import kernel_facts
+from tests.support.script import check_kept, check_lines, module
+
+KERNEL = """
+    @T.prim_func(private=True, s_tir=True)
+    def kernel(A: T.Buffer((4,), "float32"), B: T.Buffer((4,), "float32")):
+        {}
+"""
+
+
+@pytest.mark.parametrize(
+    ("body", "writes", "barrier"),
+    [
+        ("B[0] = T.exp(A[0])", (1,), None),
+        ("A[0] = B[0]; B[0] = 0", (0, 1), None),
+        ('C = T.alloc_buffer((4,), "float32"); C[0] = A[0]; B[0] = C[0]', (1,), None),
+        ('C = T.decl_buffer((4,), "float32", data=A.data); C[0] = B[0]', (0,), None),
+        (
+            'with T.sblock("b"):\n            C = T.match_buffer(A[0:2], (2,)); C[0] = B[0]',
+            (0,),
+            None,
+        ),
+        ('B[0] = T.call_extern("float32", "f", A[0])', (1,), Reason.UNKNOWN),
+        ('B[0] = T.call_pure_extern("float32", "f", A[0])', (1,), Reason.UNKNOWN),
+        ('T.call_extern("int32", "f", T.address_of(A[1]))', (0,), Reason.UNKNOWN),
+        ('T.call_extern("int32", "f", B.access_ptr("w"))', (1,), Reason.UNKNOWN),
+        ('p = A.data; T.call_extern("int32", "f", p)', (0,), Reason.UNKNOWN),
+        ('T.call_packed("tvm.contrib.sort.sort", A.data, B.data, 0, True)', (1,), None),
+        ('T.call_packed("tvm.contrib.random.normal", 0, 1, B.data)', (1,), Reason.RANDOM),
+        ('T.tvm_storage_sync("shared"); B[0] = A[0]', (1,), None),
+    ],
+)
+def test_facts_come_from_the_body(body, writes, barrier):
+    facts = kernel_facts(module(KERNEL.format(body))["kernel"])
+    assert (facts.writes, facts.barrier) == (writes, barrier)
+
+
+def test_kernel_that_writes_to_its_input_is_not_taken_on_trust():
+    caller = """
+    def main(x: V):
+        a = R.exp(x)
+        c = R.call_tir(Module.kernel, (x,), out_ty=V)
+        b = R.exp(x)  #> b = a
+        return (b, c)  #> return (a, c)
+    """
+    check_kept(KERNEL.format("A[0] = 0; B[0] = 0") + caller, Reason.OPERAND_WRITTEN)
+    check_lines(KERNEL.format("B[0] = A[0]") + caller)
