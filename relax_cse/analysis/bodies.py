@@ -21,6 +21,18 @@ def body_key(owner: Node, values: Values) -> Hashable:
     return tuple(listing.line(step, terms) for step in listing.steps)
 
 
+def rough_body_key(owner: Node, values: Values) -> Hashable:
+    """How many lines the listing has, and which outer values they use."""
+    start, lines, outer = owner.start, 0, set()
+    for node in values.graph.inside(owner):
+        if values.has_own_number(node):
+            lines += 1
+            for source in map(values.source, node.operands):
+                if source.position < start and values.has_own_number(source):
+                    outer.add(values.rough[source])
+    return lines, frozenset(outer)
+
+
 class _Listing:
     def __init__(self, owner: Node, values: Values) -> None:
         self._owner = owner
@@ -58,7 +70,7 @@ class _Listing:
     def _has_line(self, step: Node | Boundary) -> bool:
         if isinstance(step, Boundary):
             return not step.scope.is_dataflow
-        return self._values.source(step) is step and not self._values.is_spelled(step)
+        return self._values.has_own_number(step)
 
     def _defined_by(self, node: Node) -> list[int]:
         # Symbols from a cast of the owner itself live on after it, so their identity matters.

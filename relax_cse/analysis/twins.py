@@ -1,13 +1,12 @@
 """Finds, for each node, the first one that computes the same thing."""
 
-import bisect
 import contextlib
 import enum
 from collections.abc import Hashable
 from typing import Any
 
 from relax_cse.analysis import types
-from relax_cse.analysis.bodies import body_key
+from relax_cse.analysis.bodies import body_key, rough_body_key
 from relax_cse.analysis.facts import lookup
 from relax_cse.analysis.keys import exact_key
 from relax_cse.analysis.scalars import has_opaque_scalar
@@ -36,7 +35,6 @@ class Twins:
         self._first: dict[Hashable, Node] = {}  # by rough key
         self._filed: set[Node] = set()  # those of them that have an exact key too
         self._leaders: dict[Hashable, Node] = {}  # by exact key
-        self._calls: list[int] = []  # the positions of the calls that are still made
         self._symmetric = {
             op: min(op, facts.mirror)
             for op in values.graph.ops
@@ -48,7 +46,6 @@ class Twins:
         kind, rough = node.kind, self._rough
         if kind is CALL:
             rough[node] = node.position
-            self._calls.append(node.position)
             first = self._first.setdefault(self.rough_key(node), node)
             return node if first is node else self._exact_leader(node, first)
         if kind is TUPLE:
@@ -62,11 +59,6 @@ class Twins:
         if kind is ALIAS:
             self._values.equate(node, node.operands[0])
         return self._leader(node) if node.bodies else node
-
-    def unite(self, duplicate: Node, survivor: Node) -> None:
-        """Note that the latest node has been merged."""
-        self._values.equate(duplicate, survivor)
-        del self._calls[bisect.bisect_left(self._calls, duplicate.start) :]
 
     def fit(self, offered: Any, wanted: Any) -> Fit | None:
         """How a value of type `offered` will do where `wanted` is expected, if it will."""
@@ -90,8 +82,7 @@ class Twins:
         if node.kind is FIELD:
             return FIELD, node.expr.index, *operands
         if node.bodies:
-            calls = len(self._calls) - bisect.bisect_left(self._calls, node.start)
-            return node.kind, calls, *operands
+            return node.kind, rough_body_key(node, self._values), *operands
         return node.kind, *operands
 
     def _add_reference(self, node: Node) -> Node:

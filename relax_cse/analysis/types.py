@@ -6,7 +6,7 @@ from typing import Any
 import tvm
 from tvm import relax
 
-from relax_cse.ir.ffi import handle, items, structural_equal
+from relax_cse.ir.ffi import handle, is_missing, items, structural_equal
 
 _IMMUTABLE = (relax.ShapeType, tvm.ir.PrimType, tvm.ir.StringType)
 
@@ -54,7 +54,7 @@ def is_narrower(offered: Any, wanted: Any) -> bool:
 
 
 def _is_narrower_leaf(offered: Any, wanted: Any) -> bool:
-    if offered.is_missing() or wanted.is_missing():
+    if is_missing(offered) or is_missing(wanted):
         return False
     # A tensor with no device may still be given one, and not the one that its twin has.
     devices = getattr(offered, "vdevice", None), getattr(wanted, "vdevice", None)

@@ -33,14 +33,17 @@ class Values:
     def source(self, node: Node) -> Node:
         return self._sources.get(node, node)
 
-    def is_spelled(self, node: Node) -> bool:
+    def has_own_number(self, node: Node) -> bool:
+        return node not in self._sources and not self._is_spelled(node)
+
+    def _is_spelled(self, node: Node) -> bool:
         """Whether `node` is a tuple or a literal, and so the same value bound or inline."""
         return node.kind is TUPLE or (node.kind is LITERAL and node not in self.rough)
 
     def meaning(self, node: Node) -> Any:
         """The number of `node`, or else the expression for `Terms` to number."""
         source = self._sources.get(node, node)
-        return source.expr if self.is_spelled(source) else self.rough[source]
+        return source.expr if self._is_spelled(source) else self.rough[source]
 
     def meaning_of_variable(self, var: Any) -> Any:
         node = self.graph.variables.get(handle(var))

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from itertools import repeat
 from typing import Any
 
-import tvm  # noqa: F401  (registers the functions below)
+import tvm
 import tvm_ffi
 
 array_size = tvm_ffi.get_global_func("ffi.ArraySize")
@@ -19,6 +19,8 @@ _walk = tvm_ffi.get_global_func("ffi.StructuralWalk")
 
 make_call = tvm_ffi.get_global_func("ir.Call")  # (ty, op, args, attrs, ty_args, span)
 make_binding = tvm_ffi.get_global_func("relax.VarBinding")  # (var, value, span)
+make_sequence = tvm_ffi.get_global_func("relax.SeqExpr")  # (blocks, body, span)
+make_if = tvm_ffi.get_global_func("relax.If")  # (cond, true_branch, false_branch, span)
 set_type = tvm_ffi.get_global_func("relax.UpdateType")  # only for a node that has none yet
 
 # An object's address. It identifies the object only while the object is alive.
@@ -33,6 +35,10 @@ def items(array: Any) -> list[Any]:
     if size == 2:
         return [array_item(array, 0), array_item(array, 1)]
     return [*map(array_item, repeat(array), range(size))]
+
+
+def is_missing(ty: Any) -> bool:
+    return type(ty) is tvm.ir.Type
 
 
 def structural_equal(left: Any, right: Any) -> bool:

@@ -52,8 +52,13 @@ class Scope:
         self.rival: Scope | None = None  # of a false branch, the true one: they never both run
         self.sealed: bool = parent.sealed if parent else False  # nothing in it may be rewritten
 
+    @property
+    def body(self) -> Scope:
+        """The function body or branch that this scope is, or is a block of."""
+        return self.parent if self.is_dataflow and self.parent else self
 
-@dataclass(frozen=True, slots=True)
+
+@dataclass(eq=False, slots=True)
 class Boundary:
     """The step at which a scope opens or closes."""
 
@@ -126,13 +131,13 @@ class Node:
         return self.bodies[0].scope.start if self.bodies else self.position
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, slots=True)
 class Block:
     original: Any
     bindings: list[Node]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, slots=True)
 class Body:
     """A branch of an `if`, or the inside of a function."""
 

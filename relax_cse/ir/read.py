@@ -256,12 +256,12 @@ class _Reader:
 
     def _open(self, parent: Scope) -> Scope:
         scope = Scope(parent, len(self._steps))
-        self._steps.append(Boundary(scope, opens=True))
+        self._steps.append(Boundary(scope, True))
         return scope
 
     def _close(self, scope: Scope) -> None:
         scope.end = len(self._steps)
-        self._steps.append(Boundary(scope, opens=False))
+        self._steps.append(Boundary(scope, False))
 
     def _invalid(self, cause: str) -> ValueError:
         return ValueError(f"relax_cse cannot read function `{self.graph.name}`: {cause}")

@@ -12,10 +12,7 @@ def in_scope(node: Node, user: Node) -> bool:
     A variable lasts until its branch or function ends. A dataflow block's own variables drop out
     when the block ends, and its outputs stay.
     """
-    scope = node.scope
-    if scope.is_dataflow and scope.parent is not None and not node.is_block_local:
-        scope = scope.parent
-    return user.position < scope.end
+    return user.position < (node.scope if node.is_block_local else node.scope.body).end
 
 
 def is_reusable(node: Node, user: Node) -> bool:

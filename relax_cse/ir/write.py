@@ -2,12 +2,12 @@
 
 from typing import Any
 
-import tvm
 import tvm_ffi
 from tvm import relax
 
-from relax_cse.ir.ffi import handle, items, make_binding, make_call, set_type
-from relax_cse.ir.graph import CALL, FIELD, FUNCTION, IF, LITERAL, TUPLE, Block, Body, Node
+from relax_cse.ir import ffi
+from relax_cse.ir.ffi import handle, items
+from relax_cse.ir.graph import CALL, FIELD, FUNCTION, IF, LITERAL, TUPLE, Block, Body, Node, Scope
 from relax_cse.ir.merges import Merges
 from relax_cse.ir.symbols import may_occur_in_types
 
@@ -24,18 +24,19 @@ class _Writer:
         self._bindings: dict[Node, Any] = {}
         self._retyped: dict[Node, Any] = {}  # the new variables of those whose type has changed
         self._in_types: dict[int, Any] = {}  # what types and scalars name instead, by handle
+        self._touched: set[Scope] = set()  # the bodies that have a rebuilt node
         self._changed: set[Node] = set()  # nodes whose users may need rebuilding
 
     def function(self) -> Any:
-        graph, survivors, changed = self._merges.graph, self._merges.survivors, self._changed
+        graph, survivors = self._merges.graph, self._merges.survivors
         for node in graph.steps[next(iter(survivors)).position :]:
             if type(node) is not Node:
                 continue
             if node in survivors:
                 self._merge(node, survivors[node])
             elif (
-                node.bodies
-                or not changed.isdisjoint(node.operands)
+                not self._changed.isdisjoint(node.operands)
+                or (node.bodies and any(body.scope in self._touched for body in node.bodies))
                 or (self._in_types and self._is_stale(node))
             ):
                 self._rebuild(node)
@@ -44,34 +45,35 @@ class _Writer:
     def _merge(self, node: Node, survivor: Node) -> None:
         value = self._name(survivor)
         var = self._retype(node, value.ty if node in self._merges.respelled else None)
-        self._bindings[node] = make_binding(var, value, node.binding.span)
+        self._bind(node, ffi.make_binding(var, value, node.binding.span))
         self._changed.add(node)
         if may_occur_in_types(node):
             self._in_types[handle(node.var)] = value
 
     def _rebuild(self, node: Node) -> None:
-        used = [self._merges.operand(operand, node) for operand in node.operands]
-        bodies = [self._body(body) for body in node.bodies]
-        is_same = (
-            tuple(used) == node.operands
+        used = tuple([self._merges.operand(operand, node) for operand in node.operands])
+        # A use may have to stay as it is, though its variable has been merged.
+        is_same = used == node.operands and not node.bodies and not self._is_stale(node)
+        if (
+            is_same
             and self._exprs.keys().isdisjoint(used)
-            and all(new is body.original for new, body in zip(bodies, node.bodies, strict=True))
             and self._retyped.keys().isdisjoint(used)
-            and not self._is_stale(node)
-        )
-        if is_same:
+        ):
             return
-        operands = [*map(self._name, used)]
-        expr = self._expr(node, operands, bodies)
+        expr = self._expr(node, [*map(self._name, used)], [*map(self._body, node.bodies)])
         if node.binding is None:
             self._exprs[node] = expr
             self._changed.add(node)
-        elif node.pattern is not None:
-            pattern = self._substitute(node.pattern)
-            var = self._retype(node)
-            self._bindings[node] = relax.MatchCast(var, expr, pattern, node.binding.span)
+            self._touched.add(node.scope.body)
+        elif (pattern := node.pattern) is not None:
+            var, span = self._retype(node), node.binding.span
+            self._bind(node, relax.MatchCast(var, expr, self._substitute(pattern), span))
         else:
-            self._bindings[node] = make_binding(self._retype(node), expr, node.binding.span)
+            self._bind(node, ffi.make_binding(self._retype(node), expr, node.binding.span))
+
+    def _bind(self, node: Node, binding: Any) -> None:
+        self._bindings[node] = binding
+        self._touched.add(node.scope.body)
 
     def _expr(self, node: Node, operands: list[Any], bodies: list[Any]) -> Any:
         old, kind = node.expr, node.kind
@@ -81,16 +83,16 @@ class _Writer:
             if self._in_types:
                 ty_args = [self._substitute(ty) for ty in items(ty_args)]
             ty = self._substitute(old.ty)
-            return make_call(ty, callee, operands, old.attrs, ty_args, old.span)
+            return ffi.make_call(ty, callee, operands, old.attrs, ty_args, old.span)
         if kind is TUPLE:
             return relax.Tuple(operands, old.span)
         if kind is FIELD:
             return self._typed(relax.TupleGetItem(operands[0], old.index, old.span), old)
         if kind is IF:
-            return self._typed(relax.If(operands[0], *bodies, span=old.span), old)
+            return self._typed(ffi.make_if(operands[0], *bodies, old.span), old)
         if kind is FUNCTION:
             # Given a typed body, the constructor would narrow the declared result type.
-            bare = relax.SeqExpr(bodies[0].blocks, bodies[0].body, bodies[0].span)
+            bare = ffi.make_sequence(bodies[0].blocks, bodies[0].body, bodies[0].span)
             function = relax.Function(
                 old.params, bare, old.ret_ty, old.is_pure, old.attrs, old.span
             )
@@ -100,10 +102,10 @@ class _Writer:
 
     def _body(self, body: Body) -> Any:
         old = body.original
-        blocks = [self._block(block) for block in body.blocks]
-        if blocks == [block.original for block in body.blocks] and body.result not in self._exprs:
+        if body.scope not in self._touched:
             return old
-        return self._typed(relax.SeqExpr(blocks, self._name(body.result), old.span), old)
+        blocks = [*map(self._block, body.blocks)]
+        return self._typed(ffi.make_sequence(blocks, self._name(body.result), old.span), old)
 
     def _block(self, block: Block) -> Any:
         old, rebuilt = block.original, self._bindings
@@ -144,6 +146,7 @@ class _Writer:
         return tvm_ffi.structural_mutate(part, (relax.Var, lambda v, _: new.get(handle(v), v)))
 
     def _typed(self, new: Any, old: Any) -> Any:
-        if tvm.ir.Type.is_missing(new.ty) and not old.ty.is_missing():
-            set_type(new, self._substitute(old.ty))
+        """`new`, with the type of `old` unless its constructor has worked one out."""
+        if ffi.is_missing(new.ty) and not ffi.is_missing(ty := old.ty):
+            ffi.set_type(new, self._substitute(ty))
         return new

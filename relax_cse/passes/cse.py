@@ -168,7 +168,7 @@ class _Eliminator:
         while self._verdicts and self._verdicts[-1][0].position > duplicate.start:
             self._verdicts.pop()
         self._verdicts.append((duplicate, survivor, None))
-        self._twins.unite(duplicate, survivor)
+        self._values.equate(duplicate, survivor)
         self._merges.survivors[duplicate] = survivor
         if fit is Fit.RESPELLED:
             self._merges.respelled.add(duplicate)
@@ -196,4 +196,5 @@ class _Eliminator:
 
 
 def _is_recomputed(node: Node) -> bool:
-    return _RECOMPUTED.search(node.var.name) is not None
+    name = node.var.name
+    return "_cp" in name and _RECOMPUTED.search(name) is not None
