@@ -58,7 +58,7 @@ class Twins:
             return self._add_reference(node)
         if kind is ALIAS:
             self._values.equate(node, node.operands[0])
-        return self._leader(node) if node.bodies else node
+        return self._leader(node) if node.bodies and node.var is not None else node
 
     def fit(self, offered: Any, wanted: Any) -> Fit | None:
         """How a value of type `offered` will do where `wanted` is expected, if it will."""
@@ -71,10 +71,7 @@ class Twins:
 
     def rough_key(self, node: Node) -> Hashable:
         """Equal for nodes with equal exact keys. It only picks a bucket."""
-        op = node.op
-        if op is not None and len(node.operands) == 1:
-            return op, self._rough.get(node.operands[0])
-        operands = map(self._rough.get, node.operands)
+        op, operands = node.op, map(self._rough.get, node.operands)
         if op in self._symmetric:
             return self._symmetric[op], frozenset(operands)
         if op is not None:

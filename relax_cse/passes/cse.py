@@ -93,8 +93,9 @@ class _Eliminator:
                 self._visit_alias(node)
             elif leader is not node:
                 self._visit_twin(node, leader)
+        is_local = node.is_block_local
         for value in self._merges.survivors.get(node, node), self._values.source(node):
-            if value is not node and value.is_block_local:
+            if value.is_block_local and not (is_local and value.scope is node.scope):
                 self._offer_as_heir(node, value)
 
     def _visit_twin(self, node: Node, leader: Node) -> None:
