@@ -1,0 +1,17 @@
+#!/usr/bin/env bash
+# Installs from a wheel and from the last commit's git URL, and runs each outside the checkout.
+set -euo pipefail
+root=$(cd "$(dirname "$0")/.." && pwd)
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+cd "$scratch"
+
+python3 -m venv venv
+cp "$root/tutorials/first_pass.py" .
+venv/bin/python -m pip wheel --quiet --no-deps --wheel-dir wheels "$root"
+for source in wheels/*.whl "git+file://$root"; do
+    venv/bin/python -m pip install --quiet "$source"
+    test -f venv/lib/python*/site-packages/relax_cse/py.typed
+    venv/bin/python first_pass.py | tail -n 1
+    venv/bin/python -m pip uninstall --quiet --yes relax-cse
+done

@@ -1,0 +1,24 @@
+import pathlib
+import re
+import runpy
+
+import pytest
+
+ROOT = pathlib.Path(__file__).parents[1]
+
+
+def test_first_pass(capsys):
+    runpy.run_path(str(ROOT / "tutorials" / "first_pass.py"))
+    printed = capsys.readouterr().out
+    assert re.findall(r"(?m)^  a.*: +(\d)$", printed) == ["4", "3", "1"]
+    assert "same bits" in printed
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
+def test_examples_in_the_manual_run(page):
+    names = runpy.run_path(str(ROOT / "tutorials" / "first_pass.py"))
+    scope = {"mod": names["training"]}
+    examples = re.findall(r"(?s)```python\n(.*?)```", (ROOT / page).read_text())
+    for example in examples:
+        exec(example, scope)
+    assert examples and not scope["mod"].same_as(names["training"])
