@@ -12,16 +12,24 @@ from typing import Any
 import tvm
 import tvm_ffi
 
-array_size = tvm_ffi.get_global_func("ffi.ArraySize")
-array_item = tvm_ffi.get_global_func("ffi.ArrayGetItem")
-_equal = tvm_ffi.get_global_func("ffi.StructuralEqual")
+
+def _brief(name: str) -> Any:
+    """A global function that is over so soon that letting go of the GIL would dominate its cost."""
+    function = tvm_ffi.get_global_func(name)
+    function.release_gil = False
+    return function
+
+
+array_size = _brief("ffi.ArraySize")
+array_item = _brief("ffi.ArrayGetItem")
+_equal = _brief("ffi.StructuralEqual")
 _walk = tvm_ffi.get_global_func("ffi.StructuralWalk")
 
-make_call = tvm_ffi.get_global_func("ir.Call")  # (ty, op, args, attrs, ty_args, span)
-make_binding = tvm_ffi.get_global_func("relax.VarBinding")  # (var, value, span)
-make_sequence = tvm_ffi.get_global_func("relax.SeqExpr")  # (blocks, body, span)
-make_if = tvm_ffi.get_global_func("relax.If")  # (cond, true_branch, false_branch, span)
-set_type = tvm_ffi.get_global_func("relax.UpdateType")  # only for a node that has none yet
+make_call = _brief("ir.Call")  # (ty, op, args, attrs, ty_args, span)
+make_binding = _brief("relax.VarBinding")  # (var, value, span)
+make_sequence = _brief("relax.SeqExpr")  # (blocks, body, span)
+make_if = _brief("relax.If")  # (cond, true_branch, false_branch, span)
+set_type = _brief("relax.UpdateType")  # only for a node that has none yet
 
 # An object's address. It identifies the object only while the object is alive.
 handle: Callable[[Any], int] = tvm_ffi.Object.__chandle__
