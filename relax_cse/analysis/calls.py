@@ -82,6 +82,11 @@ class Calls:
         # What each Relax function does, in terms of its parameters and captures.
         self.summaries: dict[Node, Effect] = {}
 
+    def is_plain(self, op: str | None) -> bool:
+        """Whether no call of `op` can write anything or need repeating."""
+        facts = lookup(op) if op is not None and op not in CONVENTIONS else None
+        return facts is not None and not (facts.barrier or facts.writes or op in self._exempt)
+
     def invocation(self, call: Node) -> Invocation:
         if call not in self._invocations:
             self._invocations[call] = self._unwrap(call)

@@ -34,12 +34,9 @@ def EliminateCommonSubexpr(
         exempt: Names of ops, packed functions and global functions whose calls never merge.
             The body of such a global function is left alone too.
     """
-    names = list(exempt) if isinstance(exempt, Iterable) and not isinstance(exempt, str) else None
-    if names is None or not all(isinstance(name, str) for name in names):
-        raise TypeError(f"exempt must be a list of names, not {exempt!r}")
     if isinstance(call_only, tvm.IRModule):
         raise TypeError("make the pass, then apply it: EliminateCommonSubexpr()(mod)")
-    exempted = frozenset(names)
+    exempted = _names(exempt)
 
     def transform(mod: tvm.IRModule, _context: tvm.transform.PassContext) -> tvm.IRModule:
         with paused_collector():
@@ -50,6 +47,14 @@ def EliminateCommonSubexpr(
 
 # This is where `Sequential` looks for a pass that another names in `required=`.
 tvm_ffi.register_global_func(f"transform.{NAME}", EliminateCommonSubexpr, override=True)
+
+
+def _names(exempt: Iterable[str]) -> frozenset[str]:
+    if isinstance(exempt, Iterable) and not isinstance(exempt, str):
+        names = list(exempt)
+        if all(isinstance(name, str) for name in names):
+            return frozenset(names)
+    raise TypeError(f"exempt must be a list of names, not {exempt!r}")
 
 
 def _eliminate(program: Program, call_only: bool, exempt: frozenset[str]) -> tvm.IRModule:
@@ -73,7 +78,7 @@ class _Eliminator:
         self._values = Values(graph, effects.constant_key)
         self._twins = Twins(self._values)
         self._merges = Merges(graph)
-        self._leaders: dict[Node, Node] = {}  # only of those that are not their own
+        self._leaders: dict[Node, Node] = {}  # of the bindings that have a twin
         self._verdicts: list[decisions.Verdict] = []
 
     def run(self) -> Merges:
@@ -180,9 +185,8 @@ class _Eliminator:
         candidates = self._walk.candidates(key, heir)
         source = self._values.source
         holders = [each for each in candidates if source(each) is source(local)]
-        if not holders or (
-            not heir.is_block_local and all(each.is_block_local for each in holders)
-        ):
+        outlasts = not heir.is_block_local and all(each.is_block_local for each in holders)
+        if outlasts or not holders:
             self._walk.offer(key, [*candidates, heir])
 
     @functools.cached_property
