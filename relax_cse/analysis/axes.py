@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import tvm
 import tvm_ffi
-from tvm import relax
 
+from relax_cse.analysis import types
 from relax_cse.ir.ffi import items
 from relax_cse.ir.graph import TUPLE, Node
 
@@ -97,4 +97,4 @@ def _ndim(node: Node) -> int:
     ty = node.ty
     if type(ty) is tvm.ir.TupleType:
         ty = next(iter(ty.fields), None)
-    return int(ty.ndim) if type(ty) is relax.TensorType else -1
+    return int(getattr(types.as_tensor(ty), "ndim", -1))

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import enum
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import tvm
-from tvm import relax
 
 from relax_cse.analysis import types, views
 from relax_cse.analysis.facts import Facts, lookup, pick
@@ -78,7 +78,9 @@ class Calls:
         self._program = program
         self._exempt = exempt
         self._invocations: dict[Node, Invocation] = {}
-        self._kernels: dict[str | None, Facts] = {}
+        self._kernel_facts = functools.cache(kernel_facts)
+        self._kernel_only_copies = functools.cache(views.kernel_only_copies)
+        self._holds_object = functools.cache(lambda node: types.holds_object(node.ty))
         # What each Relax function does, in terms of its parameters and captures.
         self.summaries: dict[Node, Effect] = {}
 
@@ -108,12 +110,12 @@ class Calls:
     def may_view(self, call: Node) -> list[Node]:
         """The arguments of which lowering may make the result a view."""
         invocation = self.invocation(call)
+        name, _, kernel = invocation.callee
         if invocation.operand is None:
-            facts = lookup(call.op or "")
-            copies = (facts and facts.may_only_copy) or views.has_neutral_operand(call)
+            facts = lookup(name or "")
+            copies = facts is not None and views.op_may_only_copy(call, facts)
         else:
-            kernel = invocation.callee.kernel
-            copies = kernel is not None and relax.analysis.has_reshape_pattern(kernel)
+            copies = kernel is not None and self._kernel_only_copies(kernel)
         return views.viewable(call, invocation.args) if copies else []
 
     def _unwrap(self, call: Node) -> Invocation:
@@ -140,11 +142,11 @@ class Calls:
         if function is not None:
             return self._of_function(function, invocation)
         if kernel is not None:
-            if name not in self._kernels:
-                self._kernels[name] = kernel_facts(kernel)
-            return _of_kernel(self._kernels[name], invocation)
-        facts = lookup(name or "")
-        return _of_facts(facts, call, invocation) if facts else _of_unknown(call, invocation)
+            return _of_kernel(self._kernel_facts(kernel), invocation)
+        if facts := lookup(name or ""):
+            return _of_facts(facts, call, invocation)
+        takes_object = any(map(self._holds_object, filter(_is_writable, invocation.args)))
+        return _of_unknown(call, invocation, takes_object)
 
     def _of_function(self, function: Node, invocation: Invocation) -> Effect:
         summary = self.summaries.get(function, NO_EFFECT)
@@ -193,7 +195,7 @@ def _of_facts(facts: Facts, call: Node, invocation: Invocation) -> Effect:
     return Effect(facts.barrier, writes, shares, kills=facts.kills, appends=facts.appends)
 
 
-def _of_unknown(call: Node, invocation: Invocation) -> Effect:
+def _of_unknown(call: Node, invocation: Invocation, takes_object: bool) -> Effect:
     operand, convention = invocation.operand, invocation.convention
     args = [*filter(_is_writable, invocation.args)]
     shares: list[Place] = [] if convention.fills_result else [*args, *Root]
@@ -204,7 +206,7 @@ def _of_unknown(call: Node, invocation: Invocation) -> Effect:
         and invocation.callee.name is not None
         and call.op != "relax.call_py_func"
         and any(True for _ in types.leaves(call.ty))
-        and not any(types.holds_object(arg.ty) for arg in args)
+        and not takes_object
     )
     if believed:
         return Effect(Reason.UNKNOWN, [Root.HIDDEN], shares)

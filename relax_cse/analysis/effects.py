@@ -4,6 +4,7 @@ from collections.abc import Hashable, Sequence
 
 from relax_cse.analysis.calls import Calls, Place, Root
 from relax_cse.analysis.constants import ConstantNumbers
+from relax_cse.analysis.facts import lookup
 from relax_cse.analysis.module_writes import ModuleWrites
 from relax_cse.analysis.reasons import Obstacle, Reason
 from relax_cse.analysis.scalars import has_opaque_scalar
@@ -69,7 +70,8 @@ class Effects:
         return ("written", handle(tensor)) if number in self._written_constants else number
 
     def _reads(self, node: Node) -> Sequence[Place]:
-        reads: list[Place] = [*node.operands]
+        facts = lookup(node.op or "")
+        reads: list[Place] = [*node.operands] if facts is None or facts.reads_elements else []
         if node.kind is IF:
             reads += self._program.graph_around(node).captures(node)
         if self._written_constants and (

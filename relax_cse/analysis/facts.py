@@ -19,7 +19,9 @@ class Facts:
     has_state: bool = False  # it may change state of its own, and return a part of it
     kills: bool = False  # the write also ends the variable's life, even that of a shape
     appends: bool = False  # the write leaves alone all that earlier views of a cache can show
-    may_only_copy: bool = False  # at some shapes it just copies, and lowering makes that a view
+    reads_elements: bool = True  # or only the shape and dtype
+    may_only_copy: bool = False  # in some cases it just copies, and lowering makes that a view
+    may_copy_integers: bool = False  # the same, but only for unsigned integers or booleans
     mirror: str | None = None  # gives the same result with the two operands swapped
     mirror_needs_integers: bool = False
 
@@ -96,38 +98,50 @@ _VIEW = Facts(aliases=(0,))
 # Ops. Those that only wrap a call of something else are in `calls.py`.
 _add(
     "relax.",
-    """abs acos acosh arange argmax argmin argsort asin asinh atan atan2 atanh bitwise_not
-    bucketize clip cos cosh cumprod cumsum dequantize divide erf ewise_fma exp eye eye_like
-    floor_divide floor_mod hamming_window isfinite isinf isnan left_shift log log_add_exp
-    logical_not matmul mod multinomial_from_uniform negative nonzero null_value one_hot ones
-    ones_like outer power quantize right_shift rsqrt shape_of shape_to_tensor sigmoid sign sin sinh
-    size sort sqrt square subtract tan tanh tensor_to_shape topk unique zeros zeros_like
-    grad.avg_pool2d_backward grad.max_pool2d_backward grad.nll_loss_backward grad.take_backward
-    image.affine_grid image.grid_sample
-    inspect.tensor_byte_offset inspect.tensor_dtype_bits inspect.tensor_dtype_code
-    inspect.tensor_dtype_lanes inspect.tensor_elem_offset inspect.tensor_ndim
-    inspect.tensor_shape_i inspect.tensor_stride_i
+    """acos acosh arange argmax argmin argsort asin asinh atan atan2 atanh bitwise_not
+    bucketize cos cosh cumprod cumsum divide erf exp eye floor_divide floor_mod hamming_window
+    isfinite isinf isnan left_shift log log_add_exp logical_not matmul mod multinomial_from_uniform
+    negative nonzero null_value ones power right_shift rsqrt shape_to_tensor sigmoid sin sinh
+    sort sqrt subtract tan tanh tensor_to_shape topk unique zeros
     vision.all_class_non_max_suppression vision.get_valid_counts vision.multibox_transform_loc
-    vision.non_max_suppression vision.roi_align vision.roi_pool""",
+    vision.non_max_suppression""",
     _PLAIN,
 )
 _add(
     "relax.nn.",
-    """adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d attention attention_bias
-    attention_var_len avg_pool1d avg_pool2d avg_pool3d conv1d conv1d_transpose conv2d
-    conv2d_transpose conv3d conv3d_transpose cross_entropy_with_logits gelu gelu_tanh group_norm
-    instance_norm layer_norm leakyrelu log_softmax max_pool1d max_pool2d max_pool3d nll_loss prelu
-    relu rms_norm selu silu softmax softplus""",
+    """attention attention_bias attention_var_len conv1d conv1d_transpose conv2d conv2d_transpose
+    conv3d conv3d_transpose cross_entropy_with_logits gelu gelu_tanh group_norm instance_norm
+    layer_norm log_softmax nll_loss rms_norm selu silu softmax""",
     _PLAIN,
 )
 _add(
     "relax.",
-    """astype broadcast_to ceil collapse_sum_like collapse_sum_to concat dynamic_strided_slice
-    einsum expand_dims flatten flip floor full full_like gather_elements gather_nd index_put
-    index_tensor layout_transform max mean median meshgrid min permute_dims prod repeat reshape
-    reverse_sequence round scatter_elements scatter_nd slice_scatter split squeeze stack std
-    strided_slice sum take tile tril triu trunc variance where
-    image.resize2d image.resize3d nn.batch_flatten nn.batch_norm nn.pad nn.pixel_shuffle""",
+    """eye_like ones_like shape_of size zeros_like
+    inspect.tensor_byte_offset inspect.tensor_dtype_bits inspect.tensor_dtype_code
+    inspect.tensor_dtype_lanes inspect.tensor_elem_offset inspect.tensor_ndim
+    inspect.tensor_shape_i inspect.tensor_stride_i""",
+    Facts(reads_elements=False),
+)
+_add("relax.", "abs sign square nn.relu", Facts(may_copy_integers=True))
+# Ops that move data, and those that some attribute or operand could make an identity.
+_add(
+    "relax.",
+    """astype broadcast_to ceil clip collapse_sum_like collapse_sum_to concat dequantize
+    dynamic_strided_slice einsum ewise_fma expand_dims flatten flip floor full full_like
+    gather_elements gather_nd index_put index_tensor layout_transform max mean median meshgrid min
+    one_hot outer permute_dims prod quantize repeat reshape reverse_sequence round scatter_elements
+    scatter_nd slice_scatter split squeeze stack std strided_slice sum take tile tril triu trunc
+    variance where
+    grad.avg_pool2d_backward grad.max_pool2d_backward grad.nll_loss_backward grad.take_backward
+    image.affine_grid image.grid_sample image.resize2d image.resize3d
+    vision.roi_align vision.roi_pool""",
+    _COPY,
+)
+_add(
+    "relax.nn.",
+    """adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d avg_pool1d avg_pool2d avg_pool3d
+    batch_flatten batch_norm leakyrelu max_pool1d max_pool2d max_pool3d pad pixel_shuffle prelu
+    softplus""",
     _COPY,
 )
 _add(

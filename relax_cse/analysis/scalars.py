@@ -14,7 +14,7 @@ from relax_cse.ir.graph import LITERAL, Node
 # A sum of products: each sorted tuple of factors, given as numbers, and its coefficient.
 Polynomial = dict[tuple[int, ...], int]
 
-# Multiplying out can double the terms at each step, so larger products stay whole.
+# Multiplying out can double the terms or the digits at each step, so large products stay whole.
 _MAX_TERMS = 64
 _TRANSPARENT = (tvm.ir.GenericConst, tvm.ir.GlobalVar, tvm.ir.Op, tvm.ir.Var, tirx.IntImm)
 
@@ -67,12 +67,8 @@ def multiply(left: Polynomial, right: Polynomial) -> Polynomial | None:
 
 def _trimmed(total: Polynomial) -> Polynomial | None:
     terms = {factors: coefficient for factors, coefficient in total.items() if coefficient}
-    too_large = len(terms) > _MAX_TERMS or any(len(factors) > _MAX_TERMS for factors in terms)
+    too_large = len(terms) > _MAX_TERMS or any(
+        len(factors) > _MAX_TERMS or abs(coefficient) >= 2**63
+        for factors, coefficient in terms.items()
+    )
     return None if too_large else terms
-
-
-def divide_exactly(left: Polynomial, right: Polynomial) -> Polynomial | None:
-    """`left / right` for a constant that divides every term. Sizes are taken not to overflow."""
-    if right.keys() != {()} or any(coefficient % right[()] for coefficient in left.values()):
-        return None
-    return {factors: coefficient // right[()] for factors, coefficient in left.items()}

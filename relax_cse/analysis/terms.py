@@ -4,6 +4,7 @@
 types rebind outer symbols, and knows nothing of variables that hold equal values.
 """
 
+import functools
 import struct
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -31,7 +32,6 @@ _LEAVES: dict[type, Callable[[Any], Hashable]] = {
 }
 _LISTS = {tvm_ffi.Array: None, relax.ShapeExpr: "values", relax.Tuple: "fields"}
 _SIGNS = {tirx.Add: 1, tirx.Sub: -1}
-_DIVISIONS = (tirx.FloorDiv, tirx.FloorMod)
 _FULLY_REFLECTED = (tvm.ir.Expr, tvm.ir.Type, tvm.ir.Attrs)
 # These hold neither floats nor tensors, so TVM's own comparison is exact.
 _STRUCTURAL = (
@@ -79,8 +79,9 @@ class Terms:
         cls = type(term)
         if cls in _LISTS and handle(term) not in self._numbers:
             # A short cut for lists of integers, which need no recursion.
-            key = (cls, *map(self._quick, _elements(term)))
-            if None not in key:
+            elements = _elements(term)
+            if {*map(type, elements)} <= {int, _IntImm}:
+                key = (cls, *map(self._quick, elements))
                 return self._remember(term, self._intern(key))
         return self._quick(term) or trampoline.run(self._compound(term))
 
@@ -119,11 +120,21 @@ class Terms:
         elif (parts := _parts(term)) is None:
             number = self._intern((cls, self._atom(term)))
         else:
+            if cls is relax.ShapeExpr:
+                parts = [*map(self._simplified, parts)]
             numbers = []
             for part in parts:
                 numbers.append(self._quick(part) or (yield self._compound(part)))
             number = self._arithmetic(term, numbers) or self._intern((cls, *numbers))
         return self._remember(term, number)
+
+    def _simplified(self, size: Any) -> Any:
+        """TVM's simplifier assumes no overflow, which is true of sizes but not of any scalar."""
+        return size if type(size) in (_IntImm, relax.Var) else self._analyzer.simplify(size)
+
+    @functools.cached_property
+    def _analyzer(self) -> Any:
+        return tvm.sym.Analyzer()
 
     def _remember(self, term: Any, number: int) -> int:
         self._numbers[handle(term)] = number, term
@@ -145,15 +156,10 @@ class Terms:
     def _arithmetic(self, term: Any, numbers: list[int]) -> int | None:
         """The number of an int64 term's normal form, which holds under wrap-around too."""
         cls = type(term)
-        is_arithmetic = cls in _SIGNS or cls is tirx.Mul or cls in _DIVISIONS
-        if not is_arithmetic or self.number(term.ty) != self._int64:
+        if not (cls in _SIGNS or cls is tirx.Mul) or self.number(term.ty) != self._int64:
             return None
         left, right = (self._polynomials.get(each, {(each,): 1}) for each in numbers[:2])
-        if cls in _DIVISIONS:
-            result = scalars.divide_exactly(left, right)
-            if cls is tirx.FloorMod and result is not None:
-                result = {}
-        elif cls is tirx.Mul:
+        if cls is tirx.Mul:
             result = scalars.multiply(left, right)
         else:
             result = scalars.add(left, right, _SIGNS[cls])

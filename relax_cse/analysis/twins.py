@@ -64,6 +64,8 @@ class Twins:
         """How a value of type `offered` will do where `wanted` is expected, if it will."""
         if types.are_identical(offered, wanted):
             return Fit.IDENTICAL
+        if types.hides_a_shape(offered, wanted):
+            return None
         with contextlib.suppress(Incomparable):
             if self._terms.number(offered) == self._terms.number(wanted):
                 return Fit.RESPELLED

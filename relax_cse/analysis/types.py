@@ -33,15 +33,35 @@ def holds_object(ty: Any) -> bool:
     return any(type(leaf) is not relax.TensorType and not is_immutable(leaf) for leaf in leaves(ty))
 
 
-def is_integer_tensor(ty: Any) -> bool:
-    return type(ty) is relax.TensorType and dtype_of(ty).startswith(("int", "uint", "bool"))
+def as_tensor(ty: Any) -> Any:
+    """The tensor type that `ty` is, or is a distributed form of. Otherwise None."""
+    ty = ty.tensor_ty if type(ty) is relax.distributed.DTensorType else ty
+    return ty if type(ty) is relax.TensorType else None
 
 
-def dtype_of(tensor_type: Any) -> str:
-    """The element type, or "" if it is not known."""
-    dtype = tensor_type.dtype
+def dtype_of(ty: Any) -> str:
+    """The element type of a tensor, or "" if it is not known."""
+    dtype = getattr(as_tensor(ty), "dtype", None)
     name = "" if dtype is None else str(dtype.dtype)
     return "" if name == "void" else name
+
+
+def is_integer_tensor(ty: Any) -> bool:
+    return dtype_of(ty).startswith(("int", "uint", "bool"))
+
+
+def is_float_tensor(ty: Any) -> bool:
+    return "float" in dtype_of(ty)
+
+
+def hides_a_shape(offered: Any, wanted: Any) -> bool:
+    """Whether `offered` has a variable for a shape that `wanted` spells out, as lowering needs."""
+
+    def shows(offered: Any, wanted: Any) -> bool:
+        shapes = [getattr(as_tensor(ty), "shape", None) for ty in (offered, wanted)]
+        return type(shapes[0]) is relax.ShapeExpr or type(shapes[1]) is not relax.ShapeExpr
+
+    return not _leafwise(shows, offered, wanted)
 
 
 def are_identical(left: Any, right: Any) -> bool:

@@ -11,6 +11,7 @@ import tvm
 from tvm import relax, tirx
 
 from relax_cse.analysis import types
+from relax_cse.analysis.facts import Facts
 from relax_cse.ir.ffi import items
 from relax_cse.ir.graph import LITERAL, Node
 
@@ -25,19 +26,24 @@ def viewable(result: Node, operands: list[Node]) -> list[Node]:
     ]
 
 
-def has_neutral_operand(call: Node) -> bool:
-    """Whether a binary op has a scalar 0 or 1 on one side, which legalisation may fold away."""
-    return len(call.operands) == 2 and any(_scalar(each.maker) in (0, 1) for each in call.operands)
+def op_may_only_copy(call: Node, facts: Facts) -> bool:
+    if facts.may_only_copy or (facts.may_copy_integers and not types.is_float_tensor(call.ty)):
+        return True
+    return len(call.operands) == 2 and any(_may_be_neutral(each.maker) for each in call.operands)
 
 
-def _scalar(node: Node) -> Any:
-    if node.kind is not LITERAL:
-        return None
-    if type(node.expr) in (tirx.IntImm, tirx.FloatImm):
-        return node.expr.value
+def kernel_only_copies(kernel: tirx.PrimFunc) -> bool:
+    # TVM can neither analyse nor rewrite a kernel without a root block.
+    has_root = type(kernel.body) is tvm.s_tir.SBlockRealize
+    return has_root and bool(relax.analysis.has_reshape_pattern(kernel))
+
+
+def _may_be_neutral(node: Node) -> bool:
+    if node.kind is LITERAL and type(node.expr) in (tirx.IntImm, tirx.FloatImm):
+        return node.expr.value in (0, 1)
     if is_tensor_constant(node) and node.expr.value.ndim == 0:
-        return node.expr.value.numpy().item()
-    return None
+        return any(value in (0, 1) for value in node.expr.value.numpy().ravel().tolist())
+    return False
 
 
 def is_tensor_constant(node: Node) -> bool:

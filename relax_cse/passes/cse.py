@@ -23,6 +23,10 @@ NAME = "relax_cse.EliminateCommonSubexpr"
 # `Gradient` marks what it recomputes by this suffix alone, to which a counter may be added.
 _RECOMPUTED = re.compile(r"_cp_?\d*$")
 
+# Twins that stay candidates side by side differ in their types, and there are few in any real
+# program. The bound keeps the cost linear in a contrived one.
+_MAX_KEPT = 8
+
 
 def EliminateCommonSubexpr(
     call_only: bool = False, *, exempt: Iterable[str] = ()
@@ -145,7 +149,7 @@ class _Eliminator:
             refusals.append((node, candidate, obstacle or Obstacle(Reason.TYPE, candidate)))
         self._verdicts += refusals[:1]
         # After a recomputation, reusing the original would keep it alive after all.
-        self._walk.offer(key, [node] if _is_recomputed(node) else [*kept, node])
+        self._walk.offer(key, [node] if _is_recomputed(node) else [*kept[:_MAX_KEPT], node])
 
     def _spoiled(self, candidate: Node, node: Node) -> Obstacle | None:
         effects = self._effects

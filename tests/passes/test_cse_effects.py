@@ -126,6 +126,19 @@ def test_reading_blocks_nothing(code):
     check_lines(twins(between=code))
 
 
+def test_write_changes_no_shape():
+    source = """
+        def main(x: V):
+            a = R.{0}(x)
+            w = bump(x)
+            b = R.{0}(x)  #> b = a
+            return (w, b)  #> return (w, a)
+    """
+    check_lines(source.format("shape_of"))
+    check_lines(source.format("zeros_like"))
+    check_kept(source.format("sum"), Reason.OPERAND_WRITTEN)
+
+
 def test_twins_after_a_write_merge_with_each_other():
     check_lines("""
         @R.function(pure=False)

@@ -178,6 +178,51 @@ def test_equal_symbolic_sizes(first, twin, near_miss):
     check_kept(source.format(first, near_miss))
 
 
+def test_scalars_may_wrap_around():
+    source = """
+        def main(k: T.int64):
+            p = R.prim_value(k * 4)
+            a = R.prim_value({})
+            b = R.prim_value(k * 2)  #> b = a
+            return b  #> return a
+    """
+    check_lines(source.format("p - k * 2"))
+    check_kept(source.format("p // 2"))
+
+
+def test_repeated_squaring_stays_cheap():
+    squares = "; ".join(f"p{i + 1} = R.prim_value(p{i} * p{i})" for i in range(40))
+    check_kept(f"""
+        def main():
+            p0 = R.prim_value(3); {squares}
+            return p40
+    """)
+
+
+def test_shape_variable_does_not_stand_in_for_a_spelled_shape():
+    source = """
+        def main():
+            s = R.shape([4])
+            a = R.ones({}, "float32")
+            b = R.ones({}, "float32")
+            return R.sum(b)
+    """
+    check_kept(source.format("s", "(4,)"), Reason.TYPE)
+    assert merged(module(source.format("(4,)", "s"))) == [("b", "a")]
+
+
+def test_axes_of_distributed_tensors():
+    source = """
+        I.module_global_infos({{"mesh": [R.device_mesh((2,), I.Range(0, 2))]}})
+        def main(x: R.DTensor((4, 4), "float32", "mesh[0]", "R")):
+            a = R.sum(x, axis=-1)
+            b = R.sum(x, axis={})
+            return (a, b)
+    """
+    assert merged(module(source.format(1))) == [("b", "a")]
+    assert merged(module(source.format(0))) == []
+
+
 def test_twins_whose_types_name_equal_shapes():
     check_lines("""
         def main(x: VAGUE, y: VAGUE):
