@@ -40,6 +40,11 @@ def _tokens() -> torch.Tensor:
     return torch.randint(0, VOCABULARY, (1, TOKENS))
 
 
+def _text() -> Inputs:
+    # Without a mask, causal models export a cumsum of booleans, which TVM cannot compile.
+    return {"input_ids": _tokens(), "attention_mask": torch.ones(1, TOKENS, dtype=torch.int64)}
+
+
 def _llama() -> tuple[torch.nn.Module, Inputs]:
     config = hf.LlamaConfig(
         vocab_size=VOCABULARY,
@@ -50,7 +55,7 @@ def _llama() -> tuple[torch.nn.Module, Inputs]:
         num_key_value_heads=2,
         use_cache=False,
     )
-    return hf.LlamaForCausalLM(config), {"input_ids": _tokens()}
+    return hf.LlamaForCausalLM(config), _text()
 
 
 def _gpt2() -> tuple[torch.nn.Module, Inputs]:
@@ -63,14 +68,14 @@ def _gpt2() -> tuple[torch.nn.Module, Inputs]:
         bos_token_id=0,
         eos_token_id=0,
     )
-    return hf.GPT2LMHeadModel(config), {"input_ids": _tokens()}
+    return hf.GPT2LMHeadModel(config), _text()
 
 
 def _distilbert() -> tuple[torch.nn.Module, Inputs]:
     config = hf.DistilBertConfig(
         vocab_size=VOCABULARY, dim=128, hidden_dim=256, n_layers=LAYERS, n_heads=4
     )
-    return hf.DistilBertModel(config), {"input_ids": _tokens()}
+    return hf.DistilBertModel(config), _text()
 
 
 def _t5() -> tuple[torch.nn.Module, Inputs]:
@@ -138,4 +143,4 @@ def transformer(name: str) -> Imported:
 def distilgpt2() -> Imported:
     """The pretrained model, downloaded from Hugging Face, with its weights as constants."""
     model = hf.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", use_cache=False)
-    return _import(model, {"input_ids": _tokens()}, embed_weights=True)
+    return _import(model, _text(), embed_weights=True)

@@ -7,7 +7,7 @@ from relax_cse.analysis.keys import exact_key
 from relax_cse.analysis.terms import Terms
 from relax_cse.analysis.values import Values
 from relax_cse.ir.ffi import handle
-from relax_cse.ir.graph import FUNCTION, Boundary, Node
+from relax_cse.ir.graph import FIELD, FUNCTION, Boundary, Node
 
 
 def body_key(owner: Node, values: Values) -> Hashable:
@@ -25,12 +25,17 @@ def rough_body_key(owner: Node, values: Values) -> Hashable:
     """How many lines the listing has, and which outer values they use."""
     start, lines, outer = owner.start, 0, set()
     for node in values.graph.inside(owner):
-        if values.has_own_number(node):
+        if _is_work(node, values):
             lines += 1
             for source in map(values.source, node.operands):
-                if source.position < start and values.has_own_number(source):
+                if source.position < start and _is_work(source, values):
                     outer.add(values.rough[source])
     return lines, frozenset(outer)
+
+
+def _is_work(node: Node, values: Values) -> bool:
+    # A field is the same object whether it is read inside the body or ahead of it.
+    return node.kind is not FIELD and values.has_own_number(node)
 
 
 class _Listing:
@@ -46,6 +51,9 @@ class _Listing:
                 self._numbers[step] = values.intern(("line", index))
                 for symbol in self._defined_by(step):
                     self._symbols.setdefault(symbol, values.intern(("symbol", len(self._symbols))))
+        for node in values.graph.inside(owner):
+            if node.kind is FIELD and (whole := self._numbers.get(values.source(node.operands[0]))):
+                self._numbers[node] = values.intern((FIELD, node.expr.index, whole))
 
     def line(self, step: Node | Boundary, terms: Terms) -> Hashable:
         if isinstance(step, Boundary):
@@ -70,7 +78,7 @@ class _Listing:
     def _has_line(self, step: Node | Boundary) -> bool:
         if isinstance(step, Boundary):
             return not step.scope.is_dataflow
-        return self._values.has_own_number(step)
+        return _is_work(step, self._values)
 
     def _defined_by(self, node: Node) -> list[int]:
         # Symbols from a cast of the owner itself live on after it, so their identity matters.

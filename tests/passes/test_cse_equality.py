@@ -299,6 +299,25 @@ def test_symbol_that_is_fresh_in_one_if_and_checked_in_the_next():
     )
 
 
+@pytest.mark.parametrize(("index", "is_equal"), [(0, True), (1, False)])
+@pytest.mark.parametrize("whole", ["t", "R.split(x, 2)"])
+def test_ifs_that_read_fields(whole, index, is_equal):
+    mod = module(f"""
+        def main(x: R.Tensor((8,), "float32"), t: R.Tuple(V, V), c: FLAG):
+            if c:
+                a = R.exp({whole}[0])
+            else:
+                a = t[0]
+            between = t[0]
+            if c:
+                b = R.exp({whole}[{index}])
+            else:
+                b = t[0]
+            return (a, b)
+    """)
+    assert (("b", "a") in merged(mod)) == is_equal
+
+
 def test_check_inside_a_nested_if_differs_from_one_before_it():
     mod = module("""
         def main(x: VAGUE, c: FLAG, d: FLAG):
