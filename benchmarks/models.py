@@ -40,9 +40,10 @@ def _tokens() -> torch.Tensor:
     return torch.randint(0, VOCABULARY, (1, TOKENS))
 
 
-def _text() -> Inputs:
+def _text(prefix: str = "") -> Inputs:
     # Without a mask, causal models export a cumsum of booleans, which TVM cannot compile.
-    return {"input_ids": _tokens(), "attention_mask": torch.ones(1, TOKENS, dtype=torch.int64)}
+    mask = torch.ones(1, TOKENS, dtype=torch.int64)
+    return {f"{prefix}input_ids": _tokens(), f"{prefix}attention_mask": mask}
 
 
 def _llama() -> tuple[torch.nn.Module, Inputs]:
@@ -101,8 +102,7 @@ def _whisper() -> tuple[torch.nn.Module, Inputs]:
         max_source_positions=32,
         use_cache=False,
     )
-    inputs = {"input_features": torch.randn(1, 80, 64), "decoder_input_ids": _tokens()}
-    return hf.WhisperModel(config), inputs
+    return hf.WhisperModel(config), {"input_features": torch.randn(1, 80, 64), **_text("decoder_")}
 
 
 def _swin() -> tuple[torch.nn.Module, Inputs]:
