@@ -7,7 +7,7 @@ from tvm import relax
 
 import relax_cse
 from benchmarks import models
-from benchmarks.measure import header, median_seconds, peak_bytes, row
+from benchmarks.measure import best_seconds, header, peak_bytes, row
 
 OURS = relax_cse.EliminateCommonSubexpr()
 THEIRS = relax.transform.EliminateCommonSubexpr()
@@ -25,7 +25,7 @@ def output_bits(mod: tvm.IRModule, arguments: list[tvm.runtime.Tensor]) -> bytes
 
 def report(name: str, model: models.Imported, rounds: int) -> None:
     mod = model.mod
-    peer, own = median_seconds([partial(THEIRS, mod), partial(OURS, mod)], rounds)
+    peer, own = best_seconds([partial(THEIRS, mod), partial(OURS, mod)], rounds)
     optimised = tvm.transform.Sequential([OURS, relax.transform.DeadCodeElimination()])(mod)
     if output_bits(optimised, model.arguments) != output_bits(mod, model.arguments):
         raise SystemExit(f"{name}: the pass changed the result")
@@ -45,7 +45,7 @@ def main() -> None:
     titles = "Model", "Calls", "Merged, TVM / ours", "TVM (ms)", "Ours (ms)", "Ours / TVM"
     header(*titles, "Our peak (MB)")
     for name in models.TRANSFORMERS:
-        report(name, models.transformer(name), rounds=101)
+        report(name, models.transformer(name), rounds=300)
     report("distilgpt2, embedded weights", models.distilgpt2(), rounds=7)
 
 

@@ -1,14 +1,13 @@
 """Timing, and tables to print it in."""
 
 import gc
-import statistics
 import time
 import tracemalloc
 from collections.abc import Callable, Sequence
 
 
-def median_seconds(jobs: Sequence[Callable[[], object]], rounds: int) -> list[float]:
-    """The jobs take turns, so that a busy spell on the machine slows them all alike."""
+def best_seconds(jobs: Sequence[Callable[[], object]], rounds: int) -> list[float]:
+    """The fastest run of each job. They take turns, so that all meet the same quiet spells."""
     times: list[list[float]] = [[] for _ in jobs]
     gc.collect()
     for _ in range(rounds):
@@ -16,7 +15,7 @@ def median_seconds(jobs: Sequence[Callable[[], object]], rounds: int) -> list[fl
             start = time.perf_counter()
             job()
             record.append(time.perf_counter() - start)
-    return [statistics.median(record) for record in times]
+    return [*map(min, times)]
 
 
 def peak_bytes(job: Callable[[], object]) -> int:

@@ -6,7 +6,7 @@ from tvm import relax
 
 import relax_cse
 from benchmarks import synthetic
-from benchmarks.measure import header, median_seconds, peak_bytes, row
+from benchmarks.measure import best_seconds, header, peak_bytes, row
 
 SMALL, LARGE = 500, 5000
 
@@ -20,13 +20,13 @@ def main() -> None:
         ("2,000 sequential ifs", synthetic.ifs(2000)),
         ("3,000 fields of a tuple parameter", synthetic.tuple_fields(3000)),
     ]:
-        peer, own = median_seconds([partial(theirs, mod), partial(ours, mod)], rounds=3)
+        peer, own = best_seconds([partial(theirs, mod), partial(ours, mod)], rounds=3)
         row(name, f"{peer * 1e3:.0f}", f"{own * 1e3:.0f}", f"{own / peer:.3f}")
 
     header("Family", f"At {LARGE:,} (ms)", "Time, x10 input", "Memory, x10 input")
     for name, family in synthetic.FAMILIES.items():
         jobs = [partial(ours, family(size)) for size in (SMALL, LARGE)]
-        small, large = median_seconds(jobs, rounds=9)
+        small, large = best_seconds(jobs, rounds=9)
         little, much = map(peak_bytes, jobs)
         row(name, f"{large * 1e3:.0f}", f"{large / small:.1f}", f"{much / little:.1f}")
 

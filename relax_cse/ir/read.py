@@ -151,7 +151,7 @@ class _Reader:
         op = self._op_names.get(handle(call.op)) or self._learn_op(call)
         if op is None:
             return None
-        steps, args = self._steps, call.args
+        steps, known, args = self._steps, self._variables.get, call.args
         start = len(steps)
         operands = []
         for index in range(array_size(args)):
@@ -159,7 +159,7 @@ class _Reader:
             if type(arg) in _SIMPLE_LITERALS:
                 operand: Node | None = Node(LITERAL, arg, scope, start)
             else:
-                operand = self._variables.get(handle(arg)) or self._flat_operand(arg, scope)
+                operand = known(handle(arg)) or self._flat_operand(arg, scope)
             if operand is None:
                 del steps[start:]
                 return None
