@@ -356,7 +356,7 @@ def test_names_spans_and_attributes_survive():
     body = relax.SeqExpr([relax.BindingBlock(bindings, span(40))], c, span(50))
     relax.expr._update_type(body, ty)
     attrs = tvm.ir.DictAttrs({"global_symbol": "main", "num_input": 1})
-    other = module("def main(x: V): return x")["inc"]
+    other = module("def main(x: V): return bump(x)")["inc"]
     before = tvm.IRModule(
         {"main": relax.Function([x], body, ty, attrs=attrs, span=span(60)), "inc": other},
         attrs={"origin": "test"},

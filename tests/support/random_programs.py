@@ -13,7 +13,7 @@ from tests.support.script import module
 TENSOR = relax.TensorType([4], "float32")
 FLAG = relax.TensorType([], "bool")
 UNIT = relax.TupleType([])
-INC = module("def main(x: V): return x")["inc"]
+INC = module("def main(x: V): return bump(x)")["inc"]
 
 
 def random_module(seed, effects):

@@ -33,7 +33,7 @@ _TYPES = {
 
 
 def module(source):
-    """A module of the functions in `source`, beside the kernels `inc` and `twice`.
+    """A module of the functions in `source`, with the kernels `inc` and `twice` if it uses them.
 
     A `def` with no decorator is an `R.function`, and the names in `_TYPES` stand for types.
     `bump(t)` adds one to `t` in place. `n` and `m` are symbolic sizes for parameters.
@@ -49,7 +49,8 @@ def module(source):
     body = re.sub(rf"\b({'|'.join(_TYPES)})\b", lambda found: _TYPES[found[1]], body)
     sizes = "" if re.search(r"\bn\b.* = T.int64", body) else 'n = TypeVar("n")\nm = TypeVar("m")\n'
     header = f"{sizes}@I.ir_module\nclass Module:\n"
-    return tvm.script.from_source(header + textwrap.indent(f"{_KERNELS}\n{body}\n", "    "))
+    kernels = _KERNELS if re.search(r"Module\.(inc|twice)", body) else ""  # slow to parse
+    return tvm.script.from_source(header + textwrap.indent(f"{kernels}\n{body}\n", "    "))
 
 
 def apply(mod, **options):
