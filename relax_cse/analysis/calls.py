@@ -13,7 +13,7 @@ from relax_cse.analysis import types, views
 from relax_cse.analysis.facts import Facts, lookup, pick
 from relax_cse.analysis.kernels import kernel_facts
 from relax_cse.analysis.reasons import Reason
-from relax_cse.ir.ffi import items
+from relax_cse.ir.ffi import items, type_leaves
 from relax_cse.ir.graph import LITERAL, TUPLE, Node
 from relax_cse.ir.program import Callee, Program
 
@@ -205,7 +205,7 @@ def _of_unknown(call: Node, invocation: Invocation, takes_object: bool) -> Effec
         convention.pure
         and invocation.callee.name is not None
         and call.op != "relax.call_py_func"
-        and any(True for _ in types.leaves(call.ty))
+        and any(True for _ in type_leaves(call.ty))
         and not takes_object
     )
     if believed:

@@ -33,7 +33,7 @@ class Effects:
     def barrier(self, node: Node) -> Obstacle | None:
         """Why `node` must run even if an equal computation has."""
         if node.kind is IF:
-            graph = self._program.graph_around(node)
+            graph = self._program.graph_of(node)
             for inner in graph.run_by(node):
                 if has_opaque_scalar(inner):
                     return Obstacle(Reason.IMPURE, inner)
@@ -73,7 +73,7 @@ class Effects:
         facts = lookup(node.op or "")
         reads: list[Place] = [*node.operands] if facts is None or facts.reads_elements else []
         if node.kind is IF:
-            reads += self._program.graph_around(node).captures(node)
+            reads += self._program.graph_of(node).captures(node)
         if self._written_constants and (
             node.kind is IF or self._calls.invocation(node).callee.function
         ):

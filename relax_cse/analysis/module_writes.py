@@ -37,7 +37,7 @@ class ModuleWrites:
         for node in graph.inside(graph.root):
             if node.kind is CALL and node.op in suspects:
                 effect = self._calls.effect(node)
-                function = self._program.function_of(node.scope)
+                function = graph.function_around(node)
                 write = Write(node.position, node, effect.kills)
                 for targets in self._targets(node, effect, function):
                     self._record(function, write, targets)

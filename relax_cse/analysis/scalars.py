@@ -9,7 +9,7 @@ from tvm import tirx
 
 from relax_cse.analysis.kernels import is_pure_intrinsic
 from relax_cse.ir.ffi import field_names, handle, items
-from relax_cse.ir.graph import LITERAL, Node
+from relax_cse.ir.graph import Node
 
 # A sum of products: each sorted tuple of factors, given as numbers, and its coefficient.
 Polynomial = dict[tuple[int, ...], int]
@@ -27,8 +27,7 @@ def is_opaque(expr: Any) -> bool:
 
 def has_opaque_scalar(node: Node) -> bool:
     """Whether `node` evaluates an opaque scalar, as its value or as an inline operand."""
-    inline = [operand for operand in node.operands if operand.var is None]
-    return any(each.kind is LITERAL and _contains_opaque(each.expr) for each in (node, *inline))
+    return any(map(_contains_opaque, node.literals))
 
 
 def _contains_opaque(literal: Any) -> bool:

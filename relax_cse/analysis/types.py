@@ -1,27 +1,14 @@
 """Questions about Relax types."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import tvm
 from tvm import relax
 
-from relax_cse.ir.ffi import handle, is_missing, items, structural_equal
+from relax_cse.ir.ffi import handle, is_missing, items, structural_equal, type_leaves
 
 _IMMUTABLE = (relax.ShapeType, tvm.ir.PrimType, tvm.ir.StringType)
-
-
-def leaves(ty: Any) -> Iterator[Any]:
-    """The distinct types in `ty` that are not tuples."""
-    pending, seen = [ty], set()
-    while pending:
-        part = pending.pop()
-        if handle(part) not in seen:
-            seen.add(handle(part))
-            if type(part) is tvm.ir.TupleType:
-                pending += items(part.fields)
-            else:
-                yield part
 
 
 def is_immutable(ty: Any) -> bool:
@@ -30,7 +17,9 @@ def is_immutable(ty: Any) -> bool:
 
 def holds_object(ty: Any) -> bool:
     """Whether a value of this type may have insides that the IR does not show, as a cache has."""
-    return any(type(leaf) is not relax.TensorType and not is_immutable(leaf) for leaf in leaves(ty))
+    return any(
+        type(leaf) is not relax.TensorType and not is_immutable(leaf) for leaf in type_leaves(ty)
+    )
 
 
 def as_tensor(ty: Any) -> Any:

@@ -12,17 +12,17 @@ from tvm import relax, tirx
 
 from relax_cse.analysis import types
 from relax_cse.analysis.facts import Facts
-from relax_cse.ir.ffi import items
+from relax_cse.ir.ffi import items, type_leaves
 from relax_cse.ir.graph import LITERAL, Node
 
 
 def viewable(result: Node, operands: list[Node]) -> list[Node]:
     """The operands of which `result` has the dtype and size to be a view."""
-    results = list(types.leaves(result.ty))
+    results = list(type_leaves(result.ty))
     return [
         operand
         for operand in operands
-        if any(_may_match(old, new) for old in types.leaves(operand.ty) for new in results)
+        if any(_may_match(old, new) for old in type_leaves(operand.ty) for new in results)
     ]
 
 

@@ -5,7 +5,7 @@ global functions behind them.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterator
 from itertools import repeat
 from typing import Any
 
@@ -43,6 +43,22 @@ def items(array: Any) -> list[Any]:
     if size == 2:
         return [array_item(array, 0), array_item(array, 1)]
     return [*map(array_item, repeat(array), range(size))]
+
+
+def type_leaves(ty: Any, whole: Container[int] = ()) -> Iterator[Any]:
+    """The distinct types in `ty` that are not tuples, or whose handles are in `whole`.
+
+    Tuple types share their parts, which TVM's own walk would visit once for each path.
+    """
+    pending, seen = [ty], set()
+    while pending:
+        part = pending.pop()
+        if handle(part) not in seen:
+            seen.add(handle(part))
+            if type(part) is tvm.ir.TupleType and handle(part) not in whole:
+                pending += items(part.fields)
+            else:
+                yield part
 
 
 def is_missing(ty: Any) -> bool:

@@ -8,6 +8,7 @@ therefore plain loops, and "before", "after" and "inside" are comparisons of pos
 from __future__ import annotations
 
 import enum
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -122,6 +123,12 @@ class Node:
         return self.binding.ty if type(self.binding) is relax.MatchCast else None
 
     @property
+    def literals(self) -> list[Any]:
+        """The literals that are written in this node: as its value, or as inline operands."""
+        inline = [operand for operand in self.operands if operand.var is None]
+        return [each.expr for each in (self, *inline) if each.kind is LITERAL]
+
+    @property
     def is_block_local(self) -> bool:
         return type(self.var) is relax.DataflowVar
 
@@ -164,6 +171,14 @@ class Graph:
     @property
     def root(self) -> Node:
         return self.functions[-1]
+
+    def function_around(self, node: Node) -> Node:
+        """The innermost function that holds `node`."""
+        return self._functions_by_scope[node.scope.function]
+
+    @functools.cached_property
+    def _functions_by_scope(self) -> dict[Scope, Node]:
+        return {function.bodies[0].scope: function for function in self.functions}
 
     def inside(self, owner: Node) -> list[Node]:
         """Every node in the bodies of `owner`, at any depth."""

@@ -14,7 +14,6 @@ class Merges:
         self.mentions = Mentions()
         self.survivors: dict[Node, Node] = {}  # by duplicate, in program order
         self.respelled: set[Node] = set()  # duplicates that take their survivor's type
-        self._functions = {function.bodies[0].scope: function for function in graph.functions}
 
     def operand(self, used: Node, user: Node) -> Node:
         """What `user` should name in place of `used`."""
@@ -22,7 +21,7 @@ class Merges:
         if survivor is None or user.scope.sealed or not in_scope(survivor, user):
             return used
         if user.scope.function is not used.scope.function:
-            closure = self._functions[user.scope.function]
+            closure = self.graph.function_around(user)
             if survivor not in self.graph.captures(closure):
                 return used
         return survivor

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import tvm
 from tvm import relax
 
-from relax_cse.ir.graph import FUNCTION, LITERAL, Graph, Node, Scope
+from relax_cse.ir.graph import FUNCTION, LITERAL, Graph, Node
 from relax_cse.ir.read import read
 
 
@@ -41,21 +41,15 @@ class Program:
             for name, function in self._functions.items()
             if isinstance(function, relax.Function)
         }
-        self._owners = {
-            function.bodies[0].scope: (graph, function)
+        self._graphs_by_scope = {
+            scope.function: graph
             for graph in self.graphs.values()
             for function in graph.functions
+            for scope in (function.scope, function.bodies[0].scope)
         }
 
-    def graph_of(self, function: Node) -> Graph:
-        return self._owners[function.bodies[0].scope][0]
-
-    def function_of(self, scope: Scope) -> Node:
-        """The innermost function around `scope`."""
-        return self._owners[scope.function][1]
-
-    def graph_around(self, node: Node) -> Graph:
-        return self._owners[node.scope.function][0]
+    def graph_of(self, node: Node) -> Graph:
+        return self._graphs_by_scope[node.scope.function]
 
     def resolve(self, callee: Node) -> Callee:
         """What is known of the function that the value `callee` is."""

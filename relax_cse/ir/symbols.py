@@ -5,8 +5,8 @@ from typing import Any
 import tvm
 from tvm import relax
 
-from relax_cse.ir.ffi import collect, handle, items
-from relax_cse.ir.graph import CALL, LITERAL, PARAM, Boundary, Graph, Node
+from relax_cse.ir.ffi import collect, handle, items, type_leaves
+from relax_cse.ir.graph import CALL, PARAM, Boundary, Graph, Node
 from relax_cse.ir.scoped_table import ScopedTable
 
 
@@ -22,8 +22,7 @@ class Mentions:
         self._found: dict[int, tuple[Any, frozenset[int]]] = {}
 
     def of(self, node: Node) -> frozenset[int]:
-        parts = [node.ty, node.expr.ty]
-        parts += [each.expr for each in (node, *node.operands) if _spells_literal(each, node)]
+        parts = [node.ty, node.expr.ty, *node.literals]
         if node.kind is CALL:
             parts += items(node.expr.ty_args)
         if node.pattern is not None:
@@ -34,30 +33,13 @@ class Mentions:
         """The handles of the variables in a type or literal."""
         if handle(root) not in self._found:
             found: set[int] = set()
-            for leaf in self._leaves(root):
+            for leaf in type_leaves(root, whole=self._found):
                 if handle(leaf) in self._found:
                     found |= self._found[handle(leaf)][1]
                 else:
                     found.update(map(handle, collect(leaf, relax.Var)))
             self._found[handle(root)] = root, frozenset(found)
         return self._found[handle(root)][1]
-
-    def _leaves(self, root: Any) -> list[Any]:
-        # Tuple types share their parts, which TVM's walk would visit once for each path.
-        leaves, pending, seen = [], [root], set()
-        while pending:
-            part = pending.pop()
-            if handle(part) not in seen:
-                seen.add(handle(part))
-                if type(part) is tvm.ir.TupleType and handle(part) not in self._found:
-                    pending += items(part.fields)
-                else:
-                    leaves.append(part)
-        return leaves
-
-
-def _spells_literal(node: Node, user: Node) -> bool:
-    return node.kind is LITERAL and (node is user or node.var is None)
 
 
 def definitions(graph: Graph) -> dict[Node, list[int]]:

@@ -8,7 +8,7 @@ from tvm.relax.frontend import nn
 
 import relax_cse
 from relax_cse import Reason
-from tests.support.execute import bits, execute, run_passes, sample_inputs
+from tests.support.execute import LOWERING, bits, execute, run_passes, sample_inputs
 from tests.support.script import apply, check_kept, check_lines, module
 
 HELPERS = """
@@ -569,9 +569,6 @@ STAGED = """
             R.output(out)
         return out
 """
-FINISH = """RewriteDataflowReshape ToNonDataflow RemovePurityChecking CallTIRRewrite
-    StaticPlanBlockMemory LowerAllocTensor KillAfterLastUse LowerRuntimeBuiltin ComputePrimValue
-    VMShapeLower AttachGlobalSymbol""".split()
 
 
 @pytest.mark.parametrize(
@@ -582,7 +579,7 @@ FINISH = """RewriteDataflowReshape ToNonDataflow RemovePurityChecking CallTIRRew
     ],
 )
 def test_safe_after_every_stage_of_lowering(start):
-    stages = start.split() + FINISH
+    stages = start.split() + LOWERING[LOWERING.index("LegalizeOps") + 1 :]
     mod = module(STAGED)
     inputs = sample_inputs(mod["main"])
     expected = bits(execute(mod, inputs, stages))
