@@ -61,6 +61,20 @@ def normal_fields(call: Node, source: Source) -> dict[str, Any]:
     return {axes.field: _normal(getattr(call.expr.attrs, axes.field), rank, axes)}
 
 
+def named(call: Node) -> Any:
+    """The axis or axes that `call` names, in their normal spelling. None if its rank is unknown."""
+    return next(iter(normal_fields(call, lambda node: node).values()), None)
+
+
+def only_moves_unit_axes(permute: Node) -> bool:
+    """Whether a `permute_dims` leaves the elements in their order, as a reshape does."""
+    sizes, order = types.extents(permute.operands[0].ty), named(permute)
+    if sizes is None or order is None:
+        return False
+    others = [axis for axis in order if getattr(sizes[axis], "value", None) != 1]
+    return others == sorted(others)
+
+
 def sliced(call: Node, source: Source) -> tuple[int, ...] | None:
     """The axes of a `strided_slice`, which are an operand, in their normal spelling."""
     rank = _operand_rank(call, source)

@@ -78,7 +78,7 @@ class Calls:
         self._program = program
         self._exempt = exempt
         self._invocations: dict[Node, Invocation] = {}
-        self._kernel_facts = functools.cache(kernel_facts)
+        self.kernel_facts = functools.cache(kernel_facts)
         self._kernel_only_copies = functools.cache(views.kernel_only_copies)
         self._holds_object = functools.cache(lambda node: types.holds_object(node.ty))
         # What each Relax function does, in terms of its parameters and captures.
@@ -142,7 +142,7 @@ class Calls:
         if function is not None:
             return self._of_function(function, invocation)
         if kernel is not None:
-            return _of_kernel(self._kernel_facts(kernel), invocation)
+            return _of_kernel(self.kernel_facts(kernel), invocation)
         if facts := lookup(name or ""):
             return _of_facts(facts, call, invocation)
         takes_object = any(map(self._holds_object, filter(_is_writable, invocation.args)))

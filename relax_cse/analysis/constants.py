@@ -2,15 +2,18 @@
 
 import ctypes
 import functools
+import re
 import zlib
 from collections.abc import Hashable
 from typing import Any
 
+import numpy as np
 import tvm_ffi
 
 from relax_cse.ir.ffi import handle
 
 _SAMPLE_BYTES = 256
+_NATIVE = re.compile(r"bool|u?int(8|16|32|64)|float(16|32|64)")
 _CPU = tvm_ffi.DLDeviceType.kDLCPU
 
 
@@ -31,8 +34,7 @@ class ConstantNumbers:
 
     def _first_equal(self, tensor: Any) -> Any:
         device, dtype = tensor.device, tensor.dtype
-        # Any other tensor would have to be copied to be read, so it equals only itself.
-        if device.dlpack_device_type() != _CPU or not tensor.is_contiguous():
+        if not is_readable(tensor):
             return tensor
         size = (tensor.numel() * _bits(dtype) + 7) // 8
         place = (device.index, tensor.shape, dtype, sample(tensor, size))
@@ -48,6 +50,17 @@ class ConstantNumbers:
                 return other
         near.append(tensor)
         return tensor
+
+
+def is_readable(tensor: Any) -> bool:
+    """Whether `tensor` can be read where it lies, with no copy."""
+    return bool(tensor.device.dlpack_device_type() == _CPU and tensor.is_contiguous())
+
+
+def as_array(tensor: Any) -> Any:
+    """A NumPy view of `tensor`, or None if there can be none."""
+    is_native = _NATIVE.fullmatch(str(tensor.dtype)) is not None
+    return np.from_dlpack(tensor) if is_native and is_readable(tensor) else None
 
 
 # Memory is read by address, since NumPy can view neither bfloat16 nor types narrower than a byte.

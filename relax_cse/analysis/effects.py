@@ -1,7 +1,9 @@
 """Whether anything in a module could tell that two equal values have become one."""
 
+import re
 from collections.abc import Hashable, Sequence
 
+from relax_cse.analysis import types
 from relax_cse.analysis.calls import Calls, Place, Root
 from relax_cse.analysis.constants import ConstantNumbers
 from relax_cse.analysis.facts import lookup
@@ -12,6 +14,14 @@ from relax_cse.analysis.write_log import Write
 from relax_cse.ir.ffi import handle
 from relax_cse.ir.graph import CALL, IF, Node
 from relax_cse.ir.program import Program
+
+# `Gradient` marks what it recomputes by this suffix alone, to which a counter may be added.
+_RECOMPUTED = re.compile(r"_cp_?\d*$")
+
+
+def is_recomputed(node: Node) -> bool:
+    name = node.var.name
+    return "_cp" in name and _RECOMPUTED.search(name) is not None
 
 
 class Effects:
@@ -25,10 +35,12 @@ class Effects:
     def __init__(self, program: Program, exempt: frozenset[str]) -> None:
         self._program = program
         self._constants = ConstantNumbers()
-        self._calls = Calls(program, exempt)
-        writes = ModuleWrites(program, self._calls, self._constants)
+        self.calls = Calls(program, exempt)
+        writes = ModuleWrites(program, self.calls, self._constants)
+        self.called = writes.called
         self._logs = writes.logs
         self._written_constants = writes.constants
+        self._written_layouts = writes.constant_layouts
 
     def barrier(self, node: Node) -> Obstacle | None:
         """Why `node` must run even if an equal computation has."""
@@ -39,8 +51,8 @@ class Effects:
                     return Obstacle(Reason.IMPURE, inner)
                 if inner.kind is CALL and (obstacle := self.barrier(inner)):
                     return obstacle
-        elif node.kind is CALL and not self._calls.is_plain(node.op):
-            reason = self._calls.effect(node).barrier
+        elif node.kind is CALL and not self.calls.is_plain(node.op):
+            reason = self.calls.effect(node).barrier
             return reason and Obstacle(reason, node)
         return None
 
@@ -49,20 +61,42 @@ class Effects:
         if log is None:
             return None
         for place in self._reads(later):
-            if write := log.first_between(place, earlier, later):
+            if write := log.first_between(place, earlier.position, later):
                 subject = place if isinstance(place, Node) else None
                 return _obstacle(Reason.OPERAND_WRITTEN, subject, write)
         return None
 
-    def result_written(self, node: Node) -> Obstacle | None:
+    def written_in_branch(self, node: Node) -> bool:
+        """Whether an operand of `node` may be written between the start of its branch and it."""
         log = self._logs.get(node.scope.function)
-        write = log.first_after(node) if log else None
+        start = node.scope.body.start
+        return log is not None and any(
+            log.first_between(place, start, node) for place in self._reads(node)
+        )
+
+    def result_written(self, node: Node, since: Node | None = None) -> Obstacle | None:
+        """A write that may change `node` once it exists, or once `since` does."""
+        since = since or node
+        log = self._logs.get(since.scope.function)
+        write = log.first_after(node, since.position) if log else None
         return write and _obstacle(Reason.RESULT_WRITTEN, node, write)
 
-    def killed(self, node: Node) -> Obstacle | None:
-        log = self._logs.get(node.scope.function)
-        write = log.first_after(node, kills_only=True) if log else None
+    def killed(self, node: Node, since: Node | None = None) -> Obstacle | None:
+        since = since or node
+        log = self._logs.get(since.scope.function)
+        write = log.first_after(node, since.position, kills_only=True) if log else None
         return write and _obstacle(Reason.KILLED, node, write)
+
+    def is_written_constant(self, tensor: object) -> bool:
+        written = self._written_constants
+        return bool(written) and self._constants.of(tensor) in written
+
+    def may_be_pooled(self, ty: object) -> bool:
+        """Whether a new constant of this type could equal, and so become, one that is written."""
+        layouts = self._written_layouts
+        return (
+            bool(layouts) and (types.dtype_of(ty), (*(types.static_extents(ty) or ()),)) in layouts
+        )
 
     def constant_key(self, tensor: object) -> Hashable:
         """Equal for constants with the same bits, unless a write may come to part them."""
@@ -75,7 +109,7 @@ class Effects:
         if node.kind is IF:
             reads += self._program.graph_of(node).captures(node)
         if self._written_constants and (
-            node.kind is IF or self._calls.invocation(node).callee.function
+            node.kind is IF or self.calls.invocation(node).callee.function
         ):
             reads.append(Root.OUTSIDE)  # the body may hold one of them
         return reads

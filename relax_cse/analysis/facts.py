@@ -1,12 +1,23 @@
 """The table of what ops and packed functions do. A name that is absent gets the cautious answer."""
 
+import enum
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from relax_cse.analysis.reasons import Reason
 
 T = TypeVar("T")
+
+
+class Work(enum.Enum):
+    """How an op goes over its data, which decides what it costs and what it fuses with."""
+
+    RESHAPE = enum.auto()  # the same elements in the same order
+    MOVE = enum.auto()  # each element of the result is one of an operand's, or is made up
+    ELEMENTWISE = enum.auto()
+    REDUCE = enum.auto()
+    OTHER = enum.auto()
 
 
 @dataclass(frozen=True)
@@ -24,6 +35,10 @@ class Facts:
     may_copy_integers: bool = False  # the same, but only for unsigned integers or booleans
     mirror: str | None = None  # gives the same result with the two operands swapped
     mirror_needs_integers: bool = False
+    work: Work = Work.OTHER
+    divides: bool = False  # by its second argument
+    indexes: bool = False  # some argument's values pick addresses, and are not checked
+    asserts: bool = False  # it may fail on purpose
 
 
 _TABLE: dict[str, Facts] = {}
@@ -89,6 +104,11 @@ def _add(prefix: str, names: str, facts: Facts) -> None:
 def _mirror(left: str, right: str, facts: Facts) -> None:
     _TABLE[f"relax.{left}"] = replace(facts, mirror=f"relax.{right}")
     _TABLE[f"relax.{right}"] = replace(facts, mirror=f"relax.{left}")
+
+
+def _mark(prefix: str, names: str, **fields: Any) -> None:
+    for name in names.split():
+        _TABLE[prefix + name] = replace(_TABLE[prefix + name], **fields)
 
 
 _PLAIN = Facts()
@@ -159,6 +179,40 @@ for _name in "maximum", "minimum":  # on floats, the order decides NaNs and the 
     _mirror(_name, _name, Facts(mirror_needs_integers=True))
 _mirror("less", "greater", _PLAIN)
 _mirror("less_equal", "greater_equal", _PLAIN)
+
+_mark("relax.", "expand_dims flatten reshape squeeze nn.batch_flatten", work=Work.RESHAPE)
+_mark(
+    "relax.",
+    """arange broadcast_to concat eye eye_like flip full full_like gather_elements gather_nd
+    index_tensor layout_transform one_hot ones ones_like permute_dims repeat stack strided_slice
+    take tile tril triu zeros zeros_like nn.pad nn.pixel_shuffle""",
+    work=Work.MOVE,
+)
+_mark(
+    "relax.",
+    """abs acos acosh add asin asinh astype atan atan2 atanh bitwise_and bitwise_not bitwise_or
+    bitwise_xor ceil clip cos cosh dequantize divide equal erf ewise_fma exp floor floor_divide
+    floor_mod greater greater_equal isfinite isinf isnan left_shift less less_equal log log_add_exp
+    logical_and logical_not logical_or logical_xor maximum minimum mod multiply negative not_equal
+    outer power quantize right_shift round rsqrt sigmoid sign sin sinh sqrt square subtract tan tanh
+    trunc where nn.gelu nn.gelu_tanh nn.leakyrelu nn.prelu nn.relu nn.selu nn.silu nn.softplus""",
+    work=Work.ELEMENTWISE,
+)
+_mark(
+    "relax.",
+    "argmax argmin collapse_sum_like collapse_sum_to max mean min prod std sum variance",
+    work=Work.REDUCE,
+)
+_mark("relax.", "divide floor_divide floor_mod mod", divides=True)
+_mark(
+    "relax.",
+    """dynamic_strided_slice gather_elements gather_nd index_put index_tensor
+    multinomial_from_uniform reverse_sequence scatter_elements scatter_nd take
+    grad.nll_loss_backward grad.take_backward nn.attention_var_len nn.nll_loss
+    vision.all_class_non_max_suppression vision.non_max_suppression
+    vision.roi_align vision.roi_pool""",
+    indexes=True,
+)
 
 _add("relax.", "make_closure", Facts(aliases=(0, 1)))
 _add("relax.", "print assert_op", Facts(Reason.IMPURE))

@@ -52,12 +52,25 @@ def kernel_facts(kernel: tirx.PrimFunc) -> Facts:
         pending += sources
     params = items(kernel.params)
     writes = tuple(index for index, param in enumerate(params) if handle(param) in scan.written)
-    return Facts(scan.barrier, writes)
+    return Facts(scan.barrier, writes, asserts=scan.asserts)
+
+
+def kernel_may_trap(kernel: tirx.PrimFunc) -> bool:
+    """Whether its data may decide an address, a divisor or how long it runs."""
+    body = kernel.body
+    if collect(body, tirx.While, tirx.Bind, tirx.AssertStmt):
+        return True
+    deciders = [each.indices for each in collect(body, tvm.ir.TensorLoad, tirx.BufferStore)]
+    deciders += [each.b for each in collect(body, tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod)]
+    deciders += [[each.min, each.extent] for each in collect(body, tirx.For)]
+    deciders += [each.iter_values for each in collect(body, tvm.s_tir.SBlockRealize)]
+    return bool(collect(deciders, tvm.ir.TensorLoad))
 
 
 class _Scan:
     def __init__(self) -> None:
         self.barrier: Reason | None = None
+        self.asserts = False
         self.written: set[int] = set()
         self.sources: defaultdict[int, set[int]] = defaultdict(set)  # what a name points into
 
@@ -88,6 +101,7 @@ class _Scan:
 
 _HANDLERS: dict[type, Callable[[_Scan, Any], None]] = {
     tirx.BufferStore: _Scan.store,
+    tirx.AssertStmt: lambda scan, _: setattr(scan, "asserts", True),
     tvm.ir.Call: _Scan.call,
     tirx.TilePrimitiveCall: _Scan.unknown,
     tirx.DeclBuffer: lambda scan, decl: scan.alias(decl.buffer, decl.data),

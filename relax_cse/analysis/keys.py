@@ -5,11 +5,13 @@ from typing import Any
 
 import tvm
 
-from relax_cse.analysis import axes, types
+from relax_cse.analysis import axes, types, views
 from relax_cse.analysis.facts import lookup
 from relax_cse.analysis.terms import Terms
 from relax_cse.ir.ffi import field_names, items
 from relax_cse.ir.graph import CALL, FIELD, LITERAL, TUPLE, Node
+
+_EXACT_UNLESS_ZERO = frozenset({"relax.add", "relax.subtract", "relax.multiply", "relax.divide"})
 
 
 def exact_key(
@@ -22,6 +24,8 @@ def exact_key(
         if operand.var is not None or operand.kind is not TUPLE:
             number = meaning(operand)
             operands.append(number if type(number) is int else terms.number(number))
+            if operand.var is None and node.op and _is_compiled_in(operand, node.op):
+                operands[-1] = "inline", operands[-1]
         else:  # its fields have been read already
             operands.append(terms.tuple_number([field.written for field in operand.operands]))
     check = None if pattern is None else terms.number(pattern)
@@ -31,6 +35,17 @@ def exact_key(
     if kind is LITERAL:
         return kind, terms.number(expr)
     return kind, expr.index if kind is FIELD else check, *operands
+
+
+def _is_compiled_in(literal: Node, op: str) -> bool:
+    """Whether the result may have other bits than if this inline operand were a variable.
+
+    Lowering writes an inline scalar into the kernel and simplifies with it: `x * 0` loses NaNs.
+    """
+    if not views.is_tensor_constant(literal) or literal.expr.value.ndim:
+        return False
+    value = literal.expr.value
+    return "float" in str(value.dtype) and (op not in _EXACT_UNLESS_ZERO or value.numpy() == 0)
 
 
 def _spelling(call: Node, operands: list[Hashable], source: axes.Source) -> Hashable:

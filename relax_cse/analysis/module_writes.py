@@ -17,10 +17,12 @@ class ModuleWrites:
     def __init__(self, program: Program, calls: Calls, numbers: ConstantNumbers) -> None:
         self.logs: dict[Scope, WriteLog] = {}  # only for functions in which something is written
         self.constants: set[int] = set()  # the numbers of those that are written
+        self.constant_layouts: set[tuple[str, tuple[int, ...]]] = set()  # their dtypes and shapes
         self._program = program
         self._calls = calls
         self._numbers = numbers
         self._sharing = Sharing(program, calls, numbers)
+        self.called = self._sharing.called
         self._written_results: set[Node] = set()  # functions whose callers write to the result
         self._caches: dict[Node, Node] = {}  # the result of an append, and the cache that it is
         summarise(program, calls, self._sharing)
@@ -34,7 +36,7 @@ class ModuleWrites:
         suspects = {op for op in graph.ops if not self._calls.is_plain(op)}
         if not suspects:
             return
-        for node in graph.inside(graph.root):
+        for node in graph.nodes:
             if node.kind is CALL and node.op in suspects:
                 effect = self._calls.effect(node)
                 function = graph.function_around(node)
@@ -94,7 +96,9 @@ class ModuleWrites:
                 if isinstance(place, Root):
                     continue
                 if views.is_tensor_constant(place):
-                    self.constants.add(self._numbers.of(place.expr.value))
+                    tensor = place.expr.value
+                    self.constants.add(self._numbers.of(tensor))
+                    self.constant_layouts.add((str(tensor.dtype), tuple(tensor.shape)))
                 callee = self._function_behind(place)
                 if callee is not None and callee not in self._written_results:
                     self._written_results.add(callee)

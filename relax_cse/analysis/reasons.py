@@ -33,6 +33,15 @@ class Reason(enum.Enum):
     RECOMPUTED = "recomputed"
     SEALED = "sealed"
 
+    # The rewrite would be right, but no gain.
+    OUTPUT = "output"
+    CHEAP = "cheap"
+    TOO_LARGE = "too_large"
+
+    # A constant expression has no value that could be stored.
+    UNDEFINED = "undefined"
+    NOT_EVALUATED = "not_evaluated"
+
 
 class Obstacle(NamedTuple):
     """What stands in the way of a merge: `culprit` does something to `subject`."""

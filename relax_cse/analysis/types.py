@@ -35,6 +35,42 @@ def dtype_of(ty: Any) -> str:
     return "" if name == "void" else name
 
 
+def extents(ty: Any) -> list[Any] | None:
+    """The sizes of a tensor or the values of a shape, if its type spells them out."""
+    if type(ty) is relax.TensorType:
+        ty = ty.shape
+    is_spelled = type(ty) in (relax.ShapeExpr, relax.ShapeType) and ty.values is not None
+    return items(ty.values) if is_spelled else None
+
+
+def static_extents(ty: Any) -> list[int] | None:
+    sizes = extents(ty)
+    if sizes is None or any(type(size) is not tvm.tirx.IntImm for size in sizes):
+        return None
+    return [size.value for size in sizes]
+
+
+def are_equal_sizes(left: Any, right: Any) -> bool:
+    if type(left) is type(right) is tvm.tirx.IntImm:
+        return bool(left.value == right.value)
+    return structural_equal(left, right) or bool(tvm.sym.Analyzer().can_prove_equal(left, right))
+
+
+def have_equal_shapes(left: Any, right: Any) -> bool:
+    """Whether tensors of these types provably have one shape."""
+    sizes, others = extents(left), extents(right)
+    if sizes is None or others is None or len(sizes) != len(others):
+        return False
+    return all(map(are_equal_sizes, sizes, others))
+
+
+def can_stand_for(offered: Any, wanted: Any) -> bool:
+    """Whether users that were checked against type `wanted` can be given `offered`."""
+    if are_identical(offered, wanted):
+        return True
+    return is_narrower(offered, wanted) and not hides_a_shape(offered, wanted)
+
+
 def is_integer_tensor(ty: Any) -> bool:
     return dtype_of(ty).startswith(("int", "uint", "bool"))
 

@@ -1,11 +1,9 @@
 """Value numbers: which variables are known to be one and the same object."""
 
-import functools
 from collections.abc import Callable, Hashable
 from typing import Any
 
 from relax_cse.analysis.terms import Interner, Terms
-from relax_cse.ir import symbols
 from relax_cse.ir.ffi import handle
 from relax_cse.ir.graph import LITERAL, TUPLE, Graph, Node
 
@@ -20,6 +18,9 @@ class Values:
         self.graph = graph
         self.intern = Interner()
         self._constant_key = constant_key
+        self.symbols: dict[
+            int, Any
+        ] = {}  # by handle, the earlier symbol that one is known to equal
         self._sources: dict[Node, Node] = {}
         # The position of the node that computed the value. Literals and tuples are numbered by
         # `Terms`, and only on demand: here a tuple has a mere hash, and a literal has nothing.
@@ -47,11 +48,9 @@ class Values:
 
     def meaning_of_variable(self, var: Any) -> Any:
         node = self.graph.variables.get(handle(var))
-        return self.meaning(node) if node else self.intern(("outer symbol", handle(var)))
+        if node:
+            return self.meaning(node)
+        return self.intern(("outer symbol", handle(self.symbols.get(handle(var), var))))
 
     def terms(self, meaning_of_variable: Callable[[Any], Any]) -> Terms:
         return Terms(self.intern, meaning_of_variable, self._constant_key)
-
-    @functools.cached_property
-    def symbol_definitions(self) -> dict[Node, list[int]]:
-        return symbols.definitions(self.graph)

@@ -12,7 +12,7 @@ from tvm import relax, tirx
 
 from relax_cse.analysis import types
 from relax_cse.analysis.facts import Facts
-from relax_cse.ir.ffi import items, type_leaves
+from relax_cse.ir.ffi import type_leaves
 from relax_cse.ir.graph import LITERAL, Node
 
 
@@ -62,9 +62,5 @@ def _may_match(old: Any, new: Any) -> bool:
 
 
 def _size(ty: Any) -> int | None:
-    if type(ty.shape) is not relax.ShapeExpr:
-        return None
-    extents = items(ty.shape.values)
-    if any(type(extent) is not tirx.IntImm for extent in extents):
-        return None
-    return math.prod(int(extent.value) for extent in extents)
+    sizes = types.static_extents(ty)
+    return None if sizes is None else math.prod(sizes)

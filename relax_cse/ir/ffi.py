@@ -61,6 +61,11 @@ def type_leaves(ty: Any, whole: Container[int] = ()) -> Iterator[Any]:
                 yield part
 
 
+def call_of(op: str, attrs: Any = None, span: Any = None) -> Callable[..., Any]:
+    """A function that makes a call of `op` from its type and its arguments."""
+    return lambda ty, *args: make_call(ty, tvm.ir.Op.get(op), args, attrs, [], span)
+
+
 def is_missing(ty: Any) -> bool:
     return type(ty) is tvm.ir.Type
 

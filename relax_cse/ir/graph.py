@@ -9,11 +9,15 @@ from __future__ import annotations
 
 import enum
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from tvm import relax
+from tvm.relax.analysis import definable_tir_vars_in_type
+
+from relax_cse.ir.ffi import handle, items
+from relax_cse.ir.scoped_table import ScopedTable
 
 
 class Kind(enum.Enum):
@@ -171,6 +175,72 @@ class Graph:
     @property
     def root(self) -> Node:
         return self.functions[-1]
+
+    @functools.cached_property
+    def nodes(self) -> list[Node]:
+        """Every node but the root."""
+        return self.inside(self.root)
+
+    @functools.cached_property
+    def size(self) -> int:
+        """The number of bindings, at any depth."""
+        return sum(node.binding is not None for node in self.nodes)
+
+    @functools.cached_property
+    def literals(self) -> list[Node]:
+        """Every literal, bound or inline, in program order."""
+        return [
+            each
+            for node in self.nodes
+            for each in (*node.operands, node)
+            if each.kind is LITERAL and (each is node or each.var is None)
+        ]
+
+    @functools.cached_property
+    def users(self) -> dict[Node, list[Node]]:
+        """The nodes that name each node, once for each mention."""
+        users: dict[Node, list[Node]] = {}
+        for node in self.nodes:
+            for operand in node.operands:
+                users.setdefault(operand, []).append(node)
+        return users
+
+    @functools.cached_property
+    def definitions(self) -> dict[Node, list[int]]:
+        """The handles of the symbols that each parameter and cast defines, in order.
+
+        A symbol that is in scope already is checked there, not defined.
+        """
+        defined: dict[Node, list[int]] = {}
+        in_scope: ScopedTable[int, Node] = ScopedTable()
+        for step in self.steps:
+            if isinstance(step, Boundary):
+                if not step.scope.is_dataflow:  # symbols outlive a dataflow block
+                    in_scope.enter() if step.opens else in_scope.leave()
+            elif (pattern := step.ty if step.kind is PARAM else step.pattern) is not None:
+                for symbol in map(handle, items(definable_tir_vars_in_type(pattern))):
+                    if in_scope.get(symbol) is None and symbol not in self.variables:
+                        in_scope.set(symbol, step)
+                        defined.setdefault(step, []).append(symbol)
+        return defined
+
+    @functools.cached_property
+    def definers(self) -> dict[int, list[Node]]:
+        """Where each symbol is defined, by handle. Scopes that do not nest may each define one."""
+        definers: dict[int, list[Node]] = {}
+        for node, symbols in self.definitions.items():
+            for symbol in symbols:
+                definers.setdefault(symbol, []).append(node)
+        return definers
+
+    def backwards(self, is_gone: Callable[[Node], bool]) -> Iterator[Node]:
+        """The nodes, last first. The bodies of one that has gone by then are skipped."""
+        limit = self.root.position
+        for node in reversed(self.nodes):
+            if node.position < limit:
+                yield node
+                if node.bodies and is_gone(node):
+                    limit = node.start
 
     def function_around(self, node: Node) -> Node:
         """The innermost function that holds `node`."""

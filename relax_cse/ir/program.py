@@ -2,12 +2,13 @@
 
 import contextlib
 import gc
-from collections.abc import Container, Iterator
+from collections.abc import Collection, Container, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import tvm
 from tvm import relax
 
+from relax_cse.ir.ffi import handle
 from relax_cse.ir.graph import FUNCTION, LITERAL, Graph, Node
 from relax_cse.ir.read import read
 
@@ -24,6 +25,17 @@ def paused_collector() -> Iterator[None]:
             gc.enable()
 
 
+def functions_of(mod: tvm.IRModule) -> dict[str, Any]:
+    return {str(var.name_hint): function for var, function in mod.functions_items()}
+
+
+def is_public(name: str, function: Any) -> bool:
+    """Whether code outside the module may call `function`. Lowering gives `main` a symbol."""
+    if isinstance(function, relax.ExternFunc):
+        return False
+    return name == "main" or function.attrs.get("global_symbol") is not None
+
+
 class Callee(NamedTuple):
     name: str | None = None
     function: Node | None = None  # if it is a Relax function, local or global
@@ -31,14 +43,23 @@ class Callee(NamedTuple):
 
 
 class Program:
-    def __init__(self, mod: tvm.IRModule, sealed: Container[str] = ()) -> None:
-        """`sealed` names the functions that no pass may rewrite."""
+    def __init__(
+        self, mod: tvm.IRModule, sealed: Container[str] = (), earlier: Iterable[Graph] = ()
+    ) -> None:
+        """`sealed` names the functions that no pass may rewrite.
+
+        A function that one of the `earlier` graphs shows is not read again.
+        """
         self.mod = mod
         # By name, since the module's own order changes from one process to the next.
-        self._functions = {str(var.name_hint): function for var, function in mod.functions_items()}
+        self.functions = functions_of(mod)
+        known = {
+            (each.name, handle(each.root.expr), each.root.scope.sealed): each for each in earlier
+        }
         self.graphs = {
-            name: read(name, function, sealed=name in sealed)
-            for name, function in self._functions.items()
+            name: known.get((name, handle(function), name in sealed))
+            or read(name, function, sealed=name in sealed)
+            for name, function in self.functions.items()
             if isinstance(function, relax.Function)
         }
         self._graphs_by_scope = {
@@ -63,18 +84,22 @@ class Program:
             name = str(maker.expr.global_symbol)
         else:
             return Callee()
-        target: Any = self._functions.get(name)
+        target: Any = self.functions.get(name)
         if type(target) is relax.ExternFunc:
             return Callee(str(target.global_symbol))
         if type(target) is relax.Function:
             return Callee(name, function=self.graphs[name].root)
         return Callee(name, kernel=target if type(target) is tvm.tirx.PrimFunc else None)
 
-    def with_functions(self, functions: dict[str, relax.Function]) -> tvm.IRModule:
-        """A module with `functions` in place of their namesakes: the input, if there are none."""
-        if not functions:
+    def with_functions(
+        self, functions: dict[tvm.ir.GlobalVar, Any], without: Collection[str] = ()
+    ) -> tvm.IRModule:
+        """A module with `functions` added or replaced: the input, if there is nothing to do."""
+        if not functions and not without:
             return self.mod
         mod = self.mod.clone()
-        for name, function in functions.items():
-            mod.update_func(mod.get_global_var(name), function)
+        for var, function in functions.items():
+            mod.update_func(var, function)
+        for name in without:
+            del mod[name]
         return mod

@@ -6,8 +6,7 @@ import tvm
 from tvm import relax
 
 from relax_cse.ir.ffi import collect, handle, items, type_leaves
-from relax_cse.ir.graph import CALL, PARAM, Boundary, Graph, Node
-from relax_cse.ir.scoped_table import ScopedTable
+from relax_cse.ir.graph import CALL, Node
 
 
 def may_occur_in_types(node: Node) -> bool:
@@ -40,22 +39,3 @@ class Mentions:
                     found.update(map(handle, collect(leaf, relax.Var)))
             self._found[handle(root)] = root, frozenset(found)
         return self._found[handle(root)][1]
-
-
-def definitions(graph: Graph) -> dict[Node, list[int]]:
-    """The handles of the symbols that each parameter and cast defines, in order.
-
-    A symbol that is in scope already is checked there, not defined.
-    """
-    defined: dict[Node, list[int]] = {}
-    in_scope: ScopedTable[int, Node] = ScopedTable()
-    for step in graph.steps:
-        if isinstance(step, Boundary):
-            if not step.scope.is_dataflow:  # symbols outlive a dataflow block
-                in_scope.enter() if step.opens else in_scope.leave()
-        elif (pattern := step.ty if step.kind is PARAM else step.pattern) is not None:
-            for symbol in map(handle, items(relax.analysis.definable_tir_vars_in_type(pattern))):
-                if in_scope.get(symbol) is None and symbol not in graph.variables:
-                    in_scope.set(symbol, step)
-                    defined.setdefault(step, []).append(symbol)
-    return defined

@@ -1,6 +1,6 @@
 """Relax's scope rules: which earlier variables a binding may refer to."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 from relax_cse.ir.graph import Graph, Node
 from relax_cse.ir.scoped_table import ScopedTable
@@ -24,8 +24,9 @@ def is_reusable(node: Node, user: Node) -> bool:
 class ScopedWalk:
     """Visits a graph in program order, with a stack of scopes that maps keys to candidates."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, reusable: Callable[[Node, Node], bool] = is_reusable) -> None:
         self._graph = graph
+        self._reusable = reusable
         self._table: ScopedTable[Hashable, Sequence[Node]] = ScopedTable()
 
     def __iter__(self) -> Iterator[Node]:
@@ -45,7 +46,7 @@ class ScopedWalk:
         A node is the first candidate under itself, so one that has no twin needs no entry.
         """
         offered = self._table.get(key) or ((key,) if isinstance(key, Node) else ())
-        return [node for node in offered if node is not user and is_reusable(node, user)]
+        return [node for node in offered if node is not user and self._reusable(node, user)]
 
     def offer(self, key: Hashable, candidates: Sequence[Node]) -> None:
         """Set the candidates under `key`, until the current branch or function ends."""

@@ -1,39 +1,56 @@
-"""From a `Graph` and its merges back to a Relax function."""
+"""From a `Graph` and its edits back to a Relax function."""
 
-from typing import Any
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import tvm_ffi
 from tvm import relax
 
 from relax_cse.ir import ffi
+from relax_cse.ir.edits import Edits
 from relax_cse.ir.ffi import handle, items
 from relax_cse.ir.graph import CALL, FIELD, FUNCTION, IF, LITERAL, TUPLE, Block, Body, Node, Scope
-from relax_cse.ir.merges import Merges
 from relax_cse.ir.symbols import may_occur_in_types
 
 
-def write(merges: Merges) -> relax.Function:
-    """Rebuild what the merges touch. Every other node is reused as it is."""
-    return _Writer(merges).function()
+def write(edits: Edits) -> relax.Function:
+    """Rebuild what the edits touch. Every other node is reused as it is."""
+    return _Writer(edits).function()
+
+
+class _Run(NamedTuple):
+    """Bindings that belong in one block."""
+
+    cls: type
+    bindings: list[Any]
+    block: Block | None = None  # where they come from
 
 
 class _Writer:
-    def __init__(self, merges: Merges) -> None:
-        self._merges = merges
+    def __init__(self, edits: Edits) -> None:
+        self._edits = edits
         self._exprs: dict[Node, Any] = {}  # rebuilt inline expressions and results
-        self._bindings: dict[Node, Any] = {}
-        self._retyped: dict[Node, Any] = {}  # the new variables of those whose type has changed
-        self._in_types: dict[int, Any] = {}  # what types and scalars name instead, by handle
+        self._bindings: dict[Node, Any] = {}  # None for one that is dropped
+        self._retyped: dict[Node, Any] = {}  # the new variables of those that need one
+        self._in_types = dict(edits.symbols)  # what types and scalars name instead, by handle
         self._touched: set[Scope] = set()  # the bodies that have a rebuilt node
         self._changed: set[Node] = set()  # nodes whose users may need rebuilding
+        self._ahead: dict[Node, list[_Run]] = {}  # what has been hoisted out of each `if`
 
     def function(self) -> Any:
-        graph, survivors = self._merges.graph, self._merges.survivors
-        for node in graph.steps[next(iter(survivors)).position :]:
+        edits, graph = self._edits, self._edits.graph
+        edited = edits.nodes()
+        for literal, rewrite in edits.rewrites.items():
+            if literal.binding is None:
+                self._exprs[literal] = rewrite.build(literal.ty)
+                self._changed.add(literal)
+        start = 0 if edits.symbols else min(node.position for node in edited)
+        for node in graph.steps[start:]:
             if type(node) is not Node:
                 continue
-            if node in survivors:
-                self._merge(node, survivors[node])
+            if node in edited:
+                self._edit(node)
             elif (
                 not self._changed.isdisjoint(node.operands)
                 or (node.bodies and any(body.scope in self._touched for body in node.bodies))
@@ -42,18 +59,40 @@ class _Writer:
                 self._rebuild(node)
         return self._exprs[graph.root]
 
+    def _edit(self, node: Node) -> None:
+        edits = self._edits
+        if node in edits.survivors:
+            self._merge(node, edits.survivors[node])
+        elif node in edits.dropped:
+            self._bind(node, None)
+        elif node in edits.rewrites:
+            ty = self._substitute(node.expr.ty)
+            value = edits.rewrites[node].build(ty, *map(self._name, edits.operands(node)))
+            self._bind(node, ffi.make_binding(self._variable(node), value, node.binding.span))
+        else:
+            self._rebuild(node, always=True)
+        if node in edits.hoisted:
+            cls = relax.DataflowBlock if node.scope.is_dataflow else relax.BindingBlock
+            self._ahead.setdefault(edits.hoisted[node], []).append(
+                _Run(cls, [self._bindings[node]])
+            )
+            self._bind(node, None)
+
     def _merge(self, node: Node, survivor: Node) -> None:
         value = self._name(survivor)
-        var = self._retype(node, value.ty if node in self._merges.respelled else None)
-        self._bind(node, ffi.make_binding(var, value, node.binding.span))
+        if node in self._edits.dropped:
+            self._bind(node, None)
+        else:
+            var = self._variable(node, value.ty if node in self._edits.respelled else None)
+            self._bind(node, ffi.make_binding(var, value, node.binding.span))
         self._changed.add(node)
         if may_occur_in_types(node):
             self._in_types[handle(node.var)] = value
 
-    def _rebuild(self, node: Node) -> None:
-        used = tuple([self._merges.operand(operand, node) for operand in node.operands])
+    def _rebuild(self, node: Node, always: bool = False) -> None:
+        used = tuple([self._edits.operand(operand, node) for operand in node.operands])
         # A use may have to stay as it is, though its variable has been merged.
-        is_same = used == node.operands and not node.bodies and not self._is_stale(node)
+        is_same = used == node.operands and not (always or node.bodies or self._is_stale(node))
         if (
             is_same
             and self._exprs.keys().isdisjoint(used)
@@ -66,10 +105,10 @@ class _Writer:
             self._changed.add(node)
             self._touched.add(node.scope.body)
         elif (pattern := node.pattern) is not None:
-            var, span = self._retype(node), node.binding.span
+            var, span = self._variable(node), node.binding.span
             self._bind(node, relax.MatchCast(var, expr, self._substitute(pattern), span))
         else:
-            self._bind(node, ffi.make_binding(self._retype(node), expr, node.binding.span))
+            self._bind(node, ffi.make_binding(self._variable(node), expr, node.binding.span))
 
     def _bind(self, node: Node, binding: Any) -> None:
         self._bindings[node] = binding
@@ -104,44 +143,66 @@ class _Writer:
         old = body.original
         if body.scope not in self._touched:
             return old
-        blocks = [*map(self._block, body.blocks)]
+        runs = [run for block in body.blocks for run in self._runs(block)]
+        groups = [[run] for run in runs]
+        if len(runs) > len(body.blocks) or not all(run.bindings for run in runs):
+            # In normal form, no block is empty, and none follows another of its kind.
+            filled = (run for run in runs if run.bindings)
+            groups = [[*group] for _, group in itertools.groupby(filled, lambda run: run.cls)]
+        blocks = [*map(self._block, groups)]
         return self._typed(ffi.make_sequence(blocks, self._name(body.result), old.span), old)
 
-    def _block(self, block: Block) -> Any:
-        old, rebuilt = block.original, self._bindings
-        if rebuilt.keys().isdisjoint(block.bindings):
-            return old
-        return type(old)([rebuilt.get(node, node.binding) for node in block.bindings], old.span)
+    def _runs(self, block: Block) -> Iterator[_Run]:
+        run = _Run(type(block.original), [], block)
+        for node in block.bindings:
+            if node in self._ahead:
+                yield from (run, *self._ahead[node])
+                run = run._replace(bindings=[])
+            if (binding := self._bindings.get(node, node.binding)) is not None:
+                run.bindings.append(binding)
+        yield run
+
+    def _block(self, runs: list[_Run]) -> Any:
+        cls, _, block = runs[0]
+        if block and len(runs) == 1 and self._bindings.keys().isdisjoint(block.bindings):
+            return block.original
+        bindings = [binding for run in runs for binding in run.bindings]
+        return cls(bindings, block.original.span if block else None)
 
     def _name(self, node: Node) -> Any:
         """How the new function refers to `node`."""
         if node.var is not None:
             return self._retyped.get(node, node.var)
-        if node.kind is LITERAL:
-            return self._substitute(node.expr)
-        return self._exprs.get(node, node.expr)
+        if node in self._exprs:
+            return self._exprs[node]
+        return self._substitute(node.expr) if node.kind is LITERAL else node.expr
 
     def _is_stale(self, node: Node) -> bool:
         """Whether the types or scalars of `node` name a variable that has been replaced."""
         return bool(self._in_types) and any(
-            var in self._in_types for var in self._merges.mentions.of(node)
+            var in self._in_types for var in self._edits.mentions.of(node)
         )
 
-    def _retype(self, node: Node, ty: Any = None) -> Any:
-        """The variable of `node`, made anew if its type has changed."""
+    def _variable(self, node: Node, ty: Any = None) -> Any:
+        """The variable of `node`, made anew if it is promoted or its type has changed."""
         var = node.var
-        if ty is None and self._in_types:
+        if ty is None:
             ty = self._substitute(var.ty)
-        if ty is not None and not ty.same_as(var.ty):
-            var = self._retyped[node] = type(var)(var.name, ty, var.span)
-            self._changed.add(node)
-            if may_occur_in_types(node):
-                self._in_types[handle(node.var)] = var
+        if node in self._edits.promoted:
+            var = relax.Var(self._edits.promoted[node], ty, var.span)
+        elif not ty.same_as(var.ty):
+            var = type(var)(var.name, ty, var.span)
+        else:
+            return var
+        self._retyped[node] = var
+        self._changed.add(node)
+        if may_occur_in_types(node):
+            self._in_types[handle(node.var)] = var
         return var
 
     def _substitute(self, part: Any) -> Any:
         new = self._in_types
-        if not new or not any(var in new for var in self._merges.mentions.within(part)):
+        if not new or not any(var in new for var in self._edits.mentions.within(part)):
             return part
         return tvm_ffi.structural_mutate(part, (relax.Var, lambda v, _: new.get(handle(v), v)))
 

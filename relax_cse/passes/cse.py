@@ -1,27 +1,24 @@
 """Common-subexpression elimination."""
 
 import functools
-import re
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 
 import tvm
 import tvm_ffi
 
-from relax_cse.analysis.effects import Effects
+from relax_cse.analysis.effects import Effects, is_recomputed
 from relax_cse.analysis.reasons import Obstacle, Reason
 from relax_cse.analysis.twins import Fit, Twins
 from relax_cse.analysis.values import Values
-from relax_cse.ir.graph import ALIAS, CALL, REFERENCES, Graph, Node
-from relax_cse.ir.merges import Merges
+from relax_cse.ir.edits import Edits
+from relax_cse.ir.graph import ALIAS, CALL, REFERENCES, Node
 from relax_cse.ir.program import Program, paused_collector
-from relax_cse.ir.walk import ScopedWalk, in_scope
+from relax_cse.ir.walk import ScopedWalk, in_scope, is_reusable
 from relax_cse.ir.write import write
 from relax_cse.passes import decisions
+from relax_cse.passes.arguments import names
 
 NAME = "relax_cse.EliminateCommonSubexpr"
-
-# `Gradient` marks what it recomputes by this suffix alone, to which a counter may be added.
-_RECOMPUTED = re.compile(r"_cp_?\d*$")
 
 # Twins that stay candidates side by side differ in their types, and there are few in any real
 # program. The bound keeps the cost linear in a contrived one.
@@ -40,7 +37,7 @@ def EliminateCommonSubexpr(
     """
     if isinstance(call_only, tvm.IRModule):
         raise TypeError("make the pass, then apply it: EliminateCommonSubexpr()(mod)")
-    exempted = _names(exempt)
+    exempted = names("exempt", exempt)
 
     def transform(mod: tvm.IRModule, _context: tvm.transform.PassContext) -> tvm.IRModule:
         with paused_collector():
@@ -53,48 +50,52 @@ def EliminateCommonSubexpr(
 tvm_ffi.register_global_func(f"transform.{NAME}", EliminateCommonSubexpr, override=True)
 
 
-def _names(exempt: Iterable[str]) -> frozenset[str]:
-    if isinstance(exempt, Iterable) and not isinstance(exempt, str):
-        names = list(exempt)
-        if all(isinstance(name, str) for name in names):
-            return frozenset(names)
-    raise TypeError(f"exempt must be a list of names, not {exempt!r}")
-
-
 def _eliminate(program: Program, call_only: bool, exempt: frozenset[str]) -> tvm.IRModule:
     effects = Effects(program, exempt)
-    rewritten = {}
+    rewritten, count = {}, 0
     for name, graph in program.graphs.items():
-        merges = _Eliminator(graph, effects, call_only).run()
-        if merges.survivors:
-            rewritten[name] = write(merges)
+        eliminator = Eliminator(Edits(graph), effects, call_only)
+        edits = eliminator.run()
+        decisions.publish(name, eliminator.verdicts)
+        if edits.survivors:
+            rewritten[program.mod.get_global_var(name)] = write(edits)
+            count += len(edits.survivors)
+    decisions.publish_rewrites(count)
     return program.with_functions(rewritten)
 
 
-class _Eliminator:
+class Eliminator:
     """Decides the merges in one function. The walk's table is keyed by each binding's leader."""
 
-    def __init__(self, graph: Graph, effects: Effects, call_only: bool) -> None:
-        self._graph = graph
+    def __init__(
+        self,
+        edits: Edits,
+        effects: Effects,
+        call_only: bool = False,
+        reusable: Callable[[Node, Node], bool] = is_reusable,
+    ) -> None:
+        self._graph = graph = edits.graph
         self._effects = effects
         self._call_only = call_only
-        self._walk = ScopedWalk(graph)
+        self._walk = ScopedWalk(graph, reusable)
         self._values = Values(graph, effects.constant_key)
         self._twins = Twins(self._values)
-        self._merges = Merges(graph)
+        self._edits = edits
         self._leaders: dict[Node, Node] = {}  # of the bindings that have a twin
-        self._verdicts: list[decisions.Verdict] = []
+        self.verdicts: list[decisions.Verdict] = []
 
-    def run(self) -> Merges:
-        number = self._twins.add
+    def run(self) -> Edits:
+        number = self._numbering()
         for node in self._walk:
             leader = number(node)
             if leader is node and node.kind is CALL:
                 continue  # by far the most common case: nothing like it has been seen
             if node.binding is not None:
                 self._visit(node, leader)
-        decisions.publish(self._graph.name, self._verdicts)
-        return self._merges
+        return self._edits
+
+    def _numbering(self) -> Callable[[Node], Node]:
+        return self._twins.add
 
     def _visit(self, node: Node, leader: Node) -> None:
         if node.kind is CALL or not self._call_only:
@@ -103,7 +104,7 @@ class _Eliminator:
             elif leader is not node:
                 self._visit_twin(node, leader)
         is_local = node.is_block_local
-        for value in self._merges.survivors.get(node, node), self._values.source(node):
+        for value in self._edits.survivors.get(node, node), self._values.source(node):
             if value.is_block_local and not (is_local and value.scope is node.scope):
                 self._offer_as_heir(node, value)
 
@@ -112,7 +113,7 @@ class _Eliminator:
         candidates = self._walk.candidates(leader, node)
         if not candidates and leader.binding is not None:
             obstacle = self._effects.barrier(node) or Obstacle(Reason.OUT_OF_SCOPE, leader)
-            self._verdicts.append((node, leader, obstacle))
+            self.verdicts.append((node, leader, obstacle))
         self._merge_or_offer(node, leader, candidates)
 
     def _visit_alias(self, alias: Node) -> None:
@@ -121,7 +122,7 @@ class _Eliminator:
         Merges leave aliases that are unused wherever their survivor is in scope. Merging those
         in turn would give every second run something to change.
         """
-        named = self._merges.operand(alias.operands[0], alias)
+        named = self._edits.operand(alias.operands[0], alias)
 
         def counts(node: Node) -> bool:
             user = self._first_users.get(node)
@@ -147,9 +148,9 @@ class _Eliminator:
                 self._merge(node, candidate, fit)
                 return
             refusals.append((node, candidate, obstacle or Obstacle(Reason.TYPE, candidate)))
-        self._verdicts += refusals[:1]
+        self.verdicts += refusals[:1]
         # After a recomputation, reusing the original would keep it alive after all.
-        self._walk.offer(key, [node] if _is_recomputed(node) else [*kept[:_MAX_KEPT], node])
+        self._walk.offer(key, [node] if is_recomputed(node) else [*kept[:_MAX_KEPT], node])
 
     def _spoiled(self, candidate: Node, node: Node) -> Obstacle | None:
         effects = self._effects
@@ -165,9 +166,9 @@ class _Eliminator:
         )
 
     def _unsuited(self, candidate: Node, node: Node) -> Obstacle | None:
-        if _is_recomputed(node):
+        if is_recomputed(node):
             return Obstacle(Reason.RECOMPUTED, node)
-        if not self._merges.can_replace_in_types(node, candidate):
+        if not self._edits.can_replace_in_types(node, candidate):
             return Obstacle(Reason.OUT_OF_SCOPE, candidate)
         if node.kind in REFERENCES:
             return self._effects.killed(node)
@@ -175,13 +176,13 @@ class _Eliminator:
 
     def _merge(self, duplicate: Node, survivor: Node, fit: Fit) -> None:
         # The bodies of the duplicate go, and what was decided inside them with them.
-        while self._verdicts and self._verdicts[-1][0].position > duplicate.start:
-            self._verdicts.pop()
-        self._verdicts.append((duplicate, survivor, None))
+        while self.verdicts and self.verdicts[-1][0].position > duplicate.start:
+            self.verdicts.pop()
+        self.verdicts.append((duplicate, survivor, None))
         self._values.equate(duplicate, survivor)
-        self._merges.survivors[duplicate] = survivor
+        self._edits.survivors[duplicate] = survivor
         if fit is Fit.RESPELLED:
-            self._merges.respelled.add(duplicate)
+            self._edits.respelled.add(duplicate)
 
     def _offer_as_heir(self, heir: Node, local: Node) -> None:
         """A variable that passes on a block-local value stands for it once the block has ended."""
@@ -198,12 +199,7 @@ class _Eliminator:
         """The first use of each alias in its own function."""
         return {
             operand: node
-            for node in reversed(self._graph.inside(self._graph.root))
+            for node in reversed(self._graph.nodes)
             for operand in node.operands
             if operand.kind is ALIAS and operand.scope.function is node.scope.function
         }
-
-
-def _is_recomputed(node: Node) -> bool:
-    name = node.var.name
-    return "_cp" in name and _RECOMPUTED.search(name) is not None

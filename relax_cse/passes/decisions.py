@@ -3,7 +3,7 @@
 import contextlib
 import contextvars
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from relax_cse.analysis.reasons import Obstacle, Reason
 from relax_cse.ir.graph import Node
@@ -25,6 +25,11 @@ _WHY = {
     Reason.TYPE: "the type of {subject} does not say all that is needed",
     Reason.RECOMPUTED: "{subject} is a checkpoint's deliberate recomputation",
     Reason.SEALED: "its function is Primitive, Composite, Codegen or exempt",
+    Reason.OUTPUT: "{subject} is an output, and keeps storage of its own",
+    Reason.CHEAP: "{subject} costs less to repeat than to store",
+    Reason.TOO_LARGE: "storing {subject} would go over the budget for constants",
+    Reason.UNDEFINED: "{subject} divides by zero, or indexes out of range",
+    Reason.NOT_EVALUATED: "{subject} could not be evaluated",
 }
 
 
@@ -37,7 +42,7 @@ class Decision:
     variable: str
     """The later variable."""
     twin: str
-    """The earlier variable."""
+    """The earlier variable. Empty for a constant expression that was not folded."""
     reason: Reason
     explanation: str
     """The decision and its reason, in plain words."""
@@ -50,23 +55,38 @@ class Decision:
         return self.explanation
 
 
-_records: contextvars.ContextVar[tuple[list[Decision], ...]] = contextvars.ContextVar(
+@dataclass
+class Record:
+    """What our passes have said since it was opened."""
+
+    decisions: list[Decision] = field(default_factory=list)
+    rewrites: list[int] = field(default_factory=list)  # how many, for each pass
+
+
+_records: contextvars.ContextVar[tuple[Record, ...]] = contextvars.ContextVar(
     "relax_cse.records", default=()
 )
 
 
 @contextlib.contextmanager
-def record_decisions() -> Iterator[list[Decision]]:
-    """Collect, in program order, the decisions of the passes that this thread runs in the block."""
-    decisions: list[Decision] = []
-    token = _records.set((*_records.get(), decisions))
+def recording() -> Iterator[Record]:
+    record = Record()
+    token = _records.set((*_records.get(), record))
     try:
-        yield decisions
+        yield record
     finally:
         _records.reset(token)
 
 
-Verdict = tuple[Node, Node, Obstacle | None]  # a binding, its twin, and why they did not merge
+@contextlib.contextmanager
+def record_decisions() -> Iterator[list[Decision]]:
+    """Collect, in program order, the decisions of the passes that this thread runs in the block."""
+    with recording() as record:
+        yield record.decisions
+
+
+# A binding, its twin, and why they did not merge. A constant expression has no twin.
+Verdict = tuple[Node, Node | None, Obstacle | None]
 
 
 def publish(function: str, verdicts: list[Verdict]) -> None:
@@ -74,12 +94,17 @@ def publish(function: str, verdicts: list[Verdict]) -> None:
     if records := _records.get():
         decisions = [_decision(function, *verdict) for verdict in verdicts]
         for record in records:
-            record += decisions
+            record.decisions += decisions
 
 
-def _decision(function: str, node: Node, twin: Node, obstacle: Obstacle | None) -> Decision:
-    names = str(node.var.name), str(twin.var.name)
-    repeats = f"{_describe(node)} repeats {_describe(twin)}"
+def publish_rewrites(count: int) -> None:
+    for record in _records.get():
+        record.rewrites.append(count)
+
+
+def _decision(function: str, node: Node, twin: Node | None, obstacle: Obstacle | None) -> Decision:
+    names = str(node.var.name), str(twin.var.name) if twin else ""
+    repeats = _describe(node) + (f" repeats {_describe(twin)}" if twin else " is constant")
     if obstacle is None:
         return Decision(function, *names, Reason.EQUAL, f"{repeats}, and now reuses it")
     why = _WHY[obstacle.reason].format(

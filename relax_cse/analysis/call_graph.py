@@ -1,0 +1,44 @@
+"""Which global functions name which."""
+
+from collections.abc import Iterable
+
+import tvm
+from tvm import relax
+
+from relax_cse.ir import trampoline
+from relax_cse.ir.ffi import collect
+from relax_cse.ir.graph import Node
+from relax_cse.ir.program import Program
+from relax_cse.ir.trampoline import Recursive
+
+
+def name_of(mention: Node) -> str:
+    """The name in a node of `Graph.globals`."""
+    expr = mention.expr
+    return str(expr.global_symbol if type(expr) is relax.ExternFunc else expr.name_hint)
+
+
+def callees_first(program: Program, roots: Iterable[str]) -> list[str]:
+    """The functions that `roots` may lead to, each after those that it names, cycles aside."""
+    seen: set[str] = set()
+    order: list[str] = []
+
+    def visit(name: str) -> Recursive[None]:
+        if name in program.functions and name not in seen:
+            seen.add(name)
+            for callee in _named_by(program, name):
+                yield visit(callee)
+            order.append(name)
+
+    for root in sorted(roots):
+        trampoline.run(visit(root))
+    return order
+
+
+def _named_by(program: Program, name: str) -> list[str]:
+    function = program.functions[name]
+    if name in program.graphs:
+        return [*map(name_of, program.graphs[name].globals)]
+    if type(function) is relax.ExternFunc:
+        return [str(function.global_symbol)]
+    return [str(var.name_hint) for var in collect(function, tvm.ir.GlobalVar)]

@@ -1,0 +1,48 @@
+"""Which shape checks provably pass, and what their symbols then stand for."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from tvm import relax
+
+from relax_cse.analysis import types
+from relax_cse.ir.ffi import collect, handle
+
+
+def match(
+    patterns: Sequence[Any], given: Sequence[Any], fresh: Collection[int]
+) -> dict[int, Any] | None:
+    """The size that each of the `fresh` symbols takes, if values of the `given` types must pass.
+
+    A size is None if the type does not spell it out. The result is None if a check could fail.
+    """
+    sizes: dict[int, Any] = {}
+    passes = len(patterns) == len(given) and all(
+        _match(pattern, ty, fresh, sizes) for pattern, ty in zip(patterns, given, strict=True)
+    )
+    return sizes if passes else None
+
+
+def _match(pattern: Any, ty: Any, fresh: Collection[int], sizes: dict[int, Any]) -> bool:
+    def is_fresh_in(part: Any) -> bool:
+        return bool(fresh) and any(handle(var) in fresh for var in collect(part, relax.Var))
+
+    if not is_fresh_in(pattern):
+        return types.can_stand_for(ty, pattern)
+    wanted = types.extents(pattern)
+    if wanted is None or not types.is_narrower(ty, _without_sizes(pattern)):
+        return False
+    for want, have in zip(wanted, types.extents(ty) or [None] * len(wanted), strict=True):
+        if handle(want) in fresh and handle(want) not in sizes:
+            sizes[handle(want)] = have
+            continue
+        want = sizes.get(handle(want), None if is_fresh_in(want) else want)
+        if want is None or have is None or not types.are_equal_sizes(want, have):
+            return False
+    return True
+
+
+def _without_sizes(ty: Any) -> Any:
+    if type(ty) is relax.ShapeType:
+        return relax.ShapeType(ndim=ty.ndim)
+    return relax.TensorType(None, ty.dtype, ty.vdevice, ty.ndim)

@@ -1,0 +1,147 @@
+"""The bindings whose values could be worked out, and stored, before the program runs."""
+
+from collections.abc import Callable, Sequence
+
+import tvm
+from tvm import relax, tirx
+
+from relax_cse.analysis import constants, types, views
+from relax_cse.analysis.cost import size_in_bytes
+from relax_cse.analysis.facts import lookup
+from relax_cse.analysis.hazards import Hazard, hazards
+from relax_cse.analysis.kernels import kernel_may_trap
+from relax_cse.analysis.module import Analysis
+from relax_cse.analysis.reasons import Obstacle, Reason
+from relax_cse.ir.ffi import type_leaves
+from relax_cse.ir.graph import CALL, FIELD, LITERAL, TUPLE, Graph, Node
+
+_SCALARS = (tirx.IntImm, tirx.FloatImm, tvm.ir.StringImm)
+_TAKE_SHAPES = frozenset(
+    f"relax.{name}" for name in "broadcast_to full ones reshape shape_to_tensor zeros".split()
+)
+
+
+class ConstantExpressions:
+    """No value is over `largest` bytes, unless it takes the place of a constant that large."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        analysis: Analysis,
+        largest: int,
+        failure: Callable[[Node], Reason | None],
+    ) -> None:
+        self._graph = graph
+        self._analysis = analysis
+        self._effects = analysis.effects
+        self._largest = largest
+        self._failure = failure
+        # Each expression, in program order, with the hazards that only evaluating it will settle.
+        self.hazards: dict[Node, Sequence[Hazard]] = {}
+        self.refusals: dict[Node, Obstacle] = {}
+        self._frees: dict[Node, int] = {}  # the size of a constant that only this one uses
+        for node in graph.nodes:
+            if (node.kind is CALL or node.kind is FIELD) and all(
+                self._is_known(operand, node) for operand in read_by(node)
+            ):
+                self._consider(node)
+
+    def inputs(self, node: Node) -> list[Node]:
+        """The other expressions that `node` reads."""
+        return [each.maker for each in _leaves(node) if each.maker in self.hazards]
+
+    def growth(self, node: Node) -> int:
+        return max(0, size_in_bytes(node.ty) - self._frees[node])
+
+    def _is_known(self, operand: Node, user: Node) -> bool:
+        maker = operand.maker
+        if maker.kind is TUPLE:
+            fields = maker.operands
+            return all(f.maker.kind is not TUPLE and self._is_known(f, user) for f in fields)
+        if maker.kind is not LITERAL:
+            if maker not in self.hazards:
+                return user.op in _TAKE_SHAPES and _is_static_shape(operand)
+            return not self._effects.result_written(maker)
+        if not views.is_tensor_constant(maker):
+            is_kernel = user.op == "relax.call_tir" and operand is user.operands[0]
+            return is_kernel or type(maker.expr) in _SCALARS or _is_static_shape(operand)
+        tensor = maker.expr.value
+        is_plain = maker.ty.vdevice is None and constants.is_readable(tensor)
+        return is_plain and not self._effects.is_written_constant(tensor)
+
+    def _consider(self, node: Node) -> None:
+        if node.binding is None or node.pattern is not None or node.scope.sealed or node.origin:
+            return
+        if not _is_static_tensor(node.ty) or (node.kind is CALL and not self._is_computable(node)):
+            return
+        frees = max((self._freed(each) for each in _leaves(node)), default=0)
+        found = hazards(node)
+        if written := self._effects.result_written(node):
+            self.refusals[node] = written
+        elif size_in_bytes(node.ty) > max(self._largest, frees):
+            self.refusals[node] = Obstacle(Reason.TOO_LARGE, node)
+        elif self._effects.may_be_pooled(node.ty):
+            self.refusals[node] = Obstacle(Reason.RESULT_WRITTEN, node)
+        elif (failure := self._failure(node)) or found is None:
+            self.refusals[node] = Obstacle(failure or Reason.NOT_EVALUATED, node)
+        elif not all(map(_may_be_safe, found)):
+            self.refusals[node] = Obstacle(Reason.UNDEFINED, node)
+        else:
+            self.hazards[node] = [each for each in found if each.operand.maker in self.hazards]
+            self._frees[node] = frees
+
+    def _is_computable(self, call: Node) -> bool:
+        if self._effects.barrier(call):
+            return False
+        if call.op == "relax.call_tir":
+            kernel = self._effects.calls.invocation(call).callee.kernel
+            return kernel is not None and not kernel_may_trap(kernel)
+        facts = lookup(call.op or "")
+        if facts is None or facts.aliases:  # what passes its operand on is a marker, or a view
+            return False
+        return len(read_by(call)) == len(call.operands) or _is_static_tensor(call.operands[0].ty)
+
+    def _freed(self, operand: Node) -> int:
+        maker = operand.maker
+        if len(self._graph.users[operand]) > 1 or len(self._graph.users[maker]) > 1:
+            return 0
+        if not views.is_tensor_constant(maker):
+            return self._frees.get(maker, 0)
+        return size_in_bytes(maker.ty) if self._analysis.is_named_once(maker.expr.value) else 0
+
+
+def read_by(node: Node) -> Sequence[Node]:
+    """The operands whose values matter."""
+    facts = lookup(node.op or "")
+    only_type = node.op == "relax.full_like" or (facts is not None and not facts.reads_elements)
+    return node.operands[1:] if only_type else node.operands
+
+
+def _leaves(node: Node) -> list[Node]:
+    return [
+        leaf
+        for operand in read_by(node)
+        for leaf in (operand.maker.operands if operand.maker.kind is TUPLE else [operand])
+    ]
+
+
+def _is_static_shape(node: Node) -> bool:
+    return type(node.ty) is relax.ShapeType and types.static_extents(node.ty) is not None
+
+
+def _is_static_tensor(ty: object) -> bool:
+    """Or a tuple of them."""
+    return all(
+        type(leaf) is relax.TensorType
+        and leaf.vdevice is None
+        and types.dtype_of(leaf) != ""
+        and types.static_extents(leaf) is not None
+        for leaf in type_leaves(ty)
+    )
+
+
+def _may_be_safe(hazard: Hazard) -> bool:
+    maker = hazard.operand.maker
+    if maker.kind is not LITERAL:
+        return True
+    return views.is_tensor_constant(maker) and hazard.is_safe(maker.expr.value.numpy())

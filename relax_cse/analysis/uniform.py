@@ -1,0 +1,50 @@
+"""Tensors that are known to hold one value throughout."""
+
+from typing import Any
+
+import numpy as np
+
+from relax_cse.analysis import constants, types, views
+from relax_cse.analysis.effects import Effects
+from relax_cse.analysis.facts import Work, lookup
+from relax_cse.ir.graph import Node
+
+_FILLS = {"relax.zeros": 0, "relax.zeros_like": 0, "relax.ones": 1, "relax.ones_like": 1}
+_SPREADS = ("relax.broadcast_to", "relax.permute_dims", "relax.repeat", "relax.tile")
+_MAX_STEPS = 8  # back along such ops, which keeps the cost linear
+
+
+def uniform_value(node: Node, effects: Effects) -> float | None:
+    """The value of every element of `node`, if there is one and it is never overwritten."""
+    for _ in range(_MAX_STEPS):
+        node = node.maker
+        if effects.result_written(node) or (node.op and not effects.calls.is_plain(node.op)):
+            return None
+        if views.is_tensor_constant(node):
+            tensor = node.expr.value
+            return None if effects.is_written_constant(tensor) else _of_tensor(tensor)
+        if node.op in _FILLS:
+            return _FILLS[node.op]
+        if node.op in ("relax.full", "relax.full_like"):
+            fill = node.operands[1]
+            if types.dtype_of(fill.ty) != types.dtype_of(node.ty):
+                return None
+            node = fill
+        elif node.op in _SPREADS or ((f := lookup(node.op or "")) and f.work is Work.RESHAPE):
+            node = node.operands[0]
+        else:
+            return None
+    return None
+
+
+def _of_tensor(tensor: Any) -> float | None:
+    data = constants.as_array(tensor)
+    if data is None and str(tensor.dtype) == "bfloat16" and tensor.numel() == 1:
+        data = tensor.numpy()
+    if data is None or not data.size:
+        return None
+    raw = data.reshape(-1).view(f"u{data.itemsize}")  # so that the two zeros differ
+    # The first test spares reading all of an ordinary weight.
+    if (raw[:: max(1, raw.size // 8)] != raw[0]).any() or (raw != raw[0]).any():
+        return None
+    return float(np.float64(data.flat[0]))

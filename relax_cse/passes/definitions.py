@@ -1,0 +1,107 @@
+"""Merges equal private functions, kernels and constants across a module."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import relax
+
+from relax_cse.analysis import constants, views
+from relax_cse.analysis.call_graph import callees_first, name_of
+from relax_cse.ir.edits import Edits, Rewrite
+from relax_cse.ir.ffi import collect, handle
+from relax_cse.ir.graph import Graph, Node
+from relax_cse.ir.program import is_public
+from relax_cse.ir.write import write
+from relax_cse.passes.rewriting import Sweep, make_pass
+
+_ITSELF = tvm.ir.GlobalVar("itself")  # stands for a recursive function's own name, in its key
+
+
+def MergeDefinitions(*, exempt: Iterable[str] = ()) -> tvm.transform.Pass:
+    """A pass that keeps one of each set of equal private functions, kernels and constants."""
+    return make_pass("MergeDefinitions", [_merge_functions, _merge_constants], exempt)
+
+
+def _merge_functions(sweep: Sweep) -> None:
+    program = sweep.program
+    candidates = _candidates(sweep)
+    if not candidates:
+        return
+    leaders: dict[Hashable, str] = {}
+    renamed: dict[str, Any] = {}
+    # Callees first, since functions that call equal functions are equal in turn.
+    for name in callees_first(program, candidates):
+        if name in candidates:
+            function = program.functions[name]
+            if name in program.graphs:
+                edits = Edits(program.graphs[name])
+                _rename(edits, renamed, itself=name)
+                function = write(edits) if edits else function
+            leader = leaders.setdefault(tvm_ffi.StructuralKey(function), name)
+            if leader != name:
+                renamed[name] = program.mod.get_global_var(leader)
+    for rewriter in sweep.rewriters.values():
+        _rename(rewriter.edits, renamed)
+    sweep.removed = set(renamed)
+
+
+def _candidates(sweep: Sweep) -> set[str]:
+    """The private functions that are of a size with another, and whose every use can change."""
+    program = sweep.program
+    sizes = {
+        name: (len(function.params), name in program.graphs and len(program.graphs[name].steps))
+        for name, function in program.functions.items()
+        if type(function) is not relax.ExternFunc and not is_public(name, function)
+    }
+    counts = Counter(sizes.values())
+    found = {name for name, size in sizes.items() if counts[size] > 1} - sweep.analysis.exempt
+    for name, function in program.functions.items() if found else ():
+        if name in program.graphs:
+            graph = program.graphs[name]
+            by_string = (each for each in graph.globals if type(each.expr) is relax.ExternFunc)
+            found -= {*map(name_of, by_string)}
+            if name in found and not _is_comparable(graph, sweep):
+                found.remove(name)
+        elif type(function) is relax.ExternFunc:
+            found.discard(str(function.global_symbol))
+        else:
+            found -= {str(var.name_hint) for var in collect(function, tvm.ir.GlobalVar)}
+    return found
+
+
+def _is_comparable(graph: Graph, sweep: Sweep) -> bool:
+    """TVM's comparison ignores where a constant lives, and whether it is written."""
+    tensors = (node.expr.value for node in _constants(graph))
+    is_written = sweep.analysis.effects.is_written_constant
+    is_exempt = graph.root.expr.attrs.get("relax_cse.exempt")
+    return not is_exempt and all(constants.is_readable(t) and not is_written(t) for t in tensors)
+
+
+def _rename(edits: Edits, renamed: dict[str, Any], itself: str | None = None) -> None:
+    for mention in edits.graph.globals:
+        name = name_of(mention)
+        if type(mention.expr) is tvm.ir.GlobalVar and (name == itself or name in renamed):
+            _replace(edits, mention, renamed.get(name, _ITSELF))
+
+
+def _merge_constants(sweep: Sweep) -> None:
+    key_of = sweep.analysis.effects.constant_key
+    leaders: dict[Hashable, Any] = {}
+    for rewriter in sweep.rewriters.values():
+        for node in _constants(rewriter.graph):
+            tensor = node.expr.value
+            if tensor.ndim and node.ty.vdevice is None and not node.scope.sealed:
+                leader = leaders.setdefault(key_of(tensor), node.expr)
+                if handle(leader.value) != handle(tensor):
+                    _replace(rewriter.edits, node, leader)
+
+
+def _constants(graph: Graph) -> Iterator[Node]:
+    return filter(views.is_tensor_constant, graph.literals)
+
+
+def _replace(edits: Edits, literal: Node, new: Any) -> None:
+    edits.rewrites[literal] = Rewrite((), lambda _: new)

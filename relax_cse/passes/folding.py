@@ -1,0 +1,142 @@
+"""Constant folding."""
+
+import functools
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+import tvm
+from tvm import relax
+
+from relax_cse.analysis import types
+from relax_cse.analysis.constant_expressions import ConstantExpressions
+from relax_cse.analysis.cost import CHEAP, size_in_bytes
+from relax_cse.analysis.reasons import Reason
+from relax_cse.ir import ffi
+from relax_cse.ir.edits import Rewrite
+from relax_cse.ir.graph import ALIAS, TUPLE, Node
+from relax_cse.passes.arguments import count
+from relax_cse.passes.evaluation import Evaluator, Job, evaluate, evaluate_with_tvm, first_failure
+from relax_cse.passes.rewriting import Rewriter, Sweep, copying_op, make_pass
+
+MAX_GROWTH = 4 << 20
+_TINY = 256  # bytes. Such a constant takes less room than the call that it replaces.
+_PASSES_ON = (ALIAS, TUPLE)
+
+
+def FoldConstants(
+    *,
+    max_growth: int = MAX_GROWTH,
+    evaluator: Evaluator | None = None,
+    separate_outputs: bool = True,
+    exempt: Iterable[str] = (),
+) -> tvm.transform.Pass:
+    """A pass that replaces each expression of constants by its value.
+
+    Args:
+        max_growth: By how many bytes the constants of a module may grow.
+        evaluator: Is given a module whose `main` takes nothing and returns a tuple of tensors, and
+            returns those as tensors or NumPy arrays. It raises NotImplementedError if it cannot.
+            The default builds the module with TVM for this machine.
+    """
+    if evaluator is not None and not callable(evaluator):
+        raise TypeError(f"evaluator must be a function of a module, not {evaluator!r}")
+    rule = functools.partial(
+        _fold, budget=count("max_growth", max_growth), evaluator=evaluator or evaluate_with_tvm
+    )
+    return make_pass("FoldConstants", [rule], exempt, separate_outputs)
+
+
+def _fold(sweep: Sweep, budget: int, evaluator: Evaluator) -> None:
+    def plan(largest: int) -> list[_Plan]:
+        return [_Plan(each, largest, sweep.notes) for each in sweep.rewriters.values()]
+
+    # Folding only as many as fit would let each further run spend the budget again.
+    plans = plan(budget)
+    if sum(each.growth for each in plans) > budget:
+        plans = plan(min(budget, _TINY))
+    jobs = [job for each in plans for job in each.jobs]
+    wanted = [node for each in plans for node in each.wanted]
+    try:
+        tensors = evaluate(jobs, wanted, sweep.program, evaluator) if jobs else []
+    except NotImplementedError:
+        sweep.notes.add(_signature(first_failure(jobs, sweep.program, evaluator)))
+        return
+    values = dict(zip(wanted, tensors, strict=True))
+    for each in plans:
+        each.apply(values)
+
+
+def _signature(node: Node) -> Hashable:
+    """What a call that cannot be evaluated is taken to have in common with others that cannot."""
+    callee = getattr(node.operands[0].expr, "name_hint", None) if node.operands else None
+    return node.op, callee, *(types.dtype_of(each.ty) for each in (node, *node.operands))
+
+
+class _Plan:
+    """What to evaluate in one function, and which of the values to keep."""
+
+    def __init__(self, rewriter: Rewriter, largest: int, notes: set[Any]) -> None:
+        """`notes` holds the variables and signatures that earlier sweeps have failed on."""
+        self._rewriter = rewriter
+        self._notes = notes
+        self._found = found = ConstantExpressions(
+            rewriter.graph, rewriter.analysis, largest, self._known_to_fail
+        )
+        self._kept: list[Node] = []
+        self.jobs: list[Job] = []
+        needed: set[Node] = set()  # by a job
+        named: set[Node] = set()  # by a binding that stays
+        for node in reversed(rewriter.graph.nodes) if found.hazards else ():
+            if node in found.hazards and node in named and self._can_store(node):
+                self._kept.append(node)
+                needed.add(node)
+            elif node in named or not (node in found.hazards or node.kind in _PASSES_ON):
+                named.update(node.operands)
+            if node in needed:
+                self.jobs.append(Job(node, found.hazards[node]))
+                needed.update(found.inputs(node))
+        self.jobs.reverse()
+        risky = [hazard.operand.maker for job in self.jobs for hazard in job.hazards]
+        self.wanted = list(dict.fromkeys([*self._kept, *risky]))
+        self.growth = sum(
+            found.growth(node) for node in self._kept if size_in_bytes(node.ty) > _TINY
+        )
+
+    def _can_store(self, node: Node) -> bool:
+        if type(node.ty) is not relax.TensorType:
+            return False
+        if not self._is_output(node):
+            return True
+        is_costly = self._rewriter.analysis.costs.work(node) not in CHEAP and node.op is not None
+        return is_costly and copying_op(node.ty) is not None
+
+    def _is_output(self, node: Node) -> bool:
+        """A constant lives on between calls, so a caller must not be handed one to write to."""
+        outputs = self._rewriter.outputs(node)
+        return outputs is not None and outputs.is_returned(node)
+
+    def apply(self, values: dict[Node, Any]) -> None:
+        spoiled: set[Node] = set()
+        for node, hazards in self.jobs:
+            if not spoiled.isdisjoint(self._found.inputs(node)):
+                spoiled.add(node)
+            elif not all(each.is_safe(values[each.operand.maker].numpy()) for each in hazards):
+                spoiled.add(node)
+                self._notes.add(node.var)
+        for node in self._kept:
+            if node not in spoiled:
+                self._store(node, relax.const(values[node]))
+        self._rewriter.verdicts = [(node, None, why) for node, why in self._found.refusals.items()]
+
+    def _known_to_fail(self, node: Node) -> Reason | None:
+        if node.var in self._notes:
+            return Reason.UNDEFINED
+        return Reason.NOT_EVALUATED if self._notes and _signature(node) in self._notes else None
+
+    def _store(self, node: Node, constant: Any) -> None:
+        def build(ty: Any) -> Any:
+            if self._is_output(node):
+                return ffi.call_of(copying_op(ty) or "")(ty, constant, constant)
+            return constant
+
+        self._rewriter.edits.rewrites[node] = Rewrite((), build)

@@ -1,0 +1,103 @@
+"""Joins chains of reshapes, of permutes and of broadcasts."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import tvm
+from tvm import relax
+
+from relax_cse.analysis import axes, types
+from relax_cse.analysis.facts import Work, lookup
+from relax_cse.analysis.outputs import may_become_view
+from relax_cse.ir import ffi
+from relax_cse.ir.edits import Rewrite
+from relax_cse.ir.graph import Node
+from relax_cse.ir.walk import in_scope
+from relax_cse.passes.rewriting import Rewriter, in_each_function, make_pass
+
+_PERMUTE, _RESHAPE, _BROADCAST = "relax.permute_dims", "relax.reshape", "relax.broadcast_to"
+
+
+def ElideLayouts(
+    *, separate_outputs: bool = True, exempt: Iterable[str] = ()
+) -> tvm.transform.Pass:
+    """A pass that makes one op of a chain of reshapes, permutes or broadcasts, or none at all."""
+    rule = in_each_function(lambda rewriter: _Chains(rewriter).run())
+    return make_pass("ElideLayouts", [rule], exempt, separate_outputs)
+
+
+class _Step(NamedTuple):
+    """How a value is made by one op from `source`, which the chain first read at `reader`."""
+
+    op: str
+    source: Node
+    reader: Node
+    order: tuple[int, ...] = ()
+
+
+class _Chains:
+    def __init__(self, rewriter: Rewriter) -> None:
+        self._rewriter = rewriter
+        self._ops = {_PERMUTE, _BROADCAST} | {
+            op
+            for op in rewriter.graph.ops
+            if op and (facts := lookup(op)) and facts.work is Work.RESHAPE
+        }
+        self._steps: dict[Node, list[_Step]] = {}  # a permute may count as a reshape too
+
+    def run(self) -> None:
+        for node in self._rewriter.calls(self._ops):
+            if types.extents(node.ty) is None or types.extents(node.operands[0].ty) is None:
+                continue
+            steps = self._steps[node] = self._own_steps(node)
+            inner = self._rewriter.producer(node, self._ops)
+            earlier = self._steps.get(inner, []) if inner else []
+            for first, second in ((a, b) for a in earlier for b in steps if a.op == b.op):
+                order = tuple(first.order[axis] for axis in second.order)
+                self._join(node, first._replace(order=order))
+                break
+
+    def _own_steps(self, node: Node) -> list[_Step]:
+        source = self._rewriter.operand(node)
+        if node.op != _PERMUTE:
+            return [_Step(_BROADCAST if node.op == _BROADCAST else _RESHAPE, source, node)]
+        steps = [_Step(_PERMUTE, source, node, axes.named(node) or ())]
+        if axes.only_moves_unit_axes(node):
+            steps.append(_Step(_RESHAPE, source, node))
+        return steps
+
+    def _join(self, node: Node, step: _Step) -> None:
+        rewriter = self._rewriter
+        op, source, reader, order = step
+        if source.var is None and len(rewriter.graph.users[reader]) > 1:
+            return  # folding would store the constant twice
+        if (
+            source.var is not None
+            and [*order] == sorted(order)
+            and types.can_stand_for(source.ty, node.ty)
+        ):
+            rewriter.forward(node, source, reader)
+        elif self._may_read(node, step):
+            build = _permute(order, node) if op == _PERMUTE else _to_shape(op, node)
+            rewriter.edits.rewrites[node] = Rewrite([source], build)
+            self._steps[node] = [step]
+
+    def _may_read(self, node: Node, step: _Step) -> bool:
+        rewriter = self._rewriter
+        if may_become_view(node):
+            return rewriter.obstacle(node, step.source, step.reader) is None
+        is_written = rewriter.effects.result_written(step.source, step.reader)
+        return in_scope(step.source, node) and not is_written
+
+
+def _permute(order: tuple[int, ...], node: Node) -> Any:
+    def build(ty: Any, source: Any) -> Any:
+        attrs = relax.op.permute_dims(source, [*order]).attrs
+        return ffi.call_of(_PERMUTE, attrs, node.expr.span)(ty, source)
+
+    return build
+
+
+def _to_shape(op: str, node: Node) -> Any:
+    shape = node.ty.shape
+    return lambda ty, source: ffi.call_of(op, None, node.expr.span)(ty, source, shape)

@@ -1,0 +1,83 @@
+"""The identities that involve no call: bindings that only name an existing object again."""
+
+from relax_cse.analysis import types
+from relax_cse.analysis.effects import is_recomputed
+from relax_cse.analysis.outputs import may_become_view
+from relax_cse.ir.graph import ALIAS, CALL, CAST, FIELD, IF, TUPLE, Node
+from relax_cse.ir.symbols import may_occur_in_types
+from relax_cse.ir.walk import in_scope
+from relax_cse.passes.rewriting import Rewriter
+
+
+def visit(rewriter: Rewriter, node: Node) -> None:
+    if node.binding is None or node.scope.sealed or not (found := _named_by(rewriter, node)):
+        return
+    source, reader = found
+    edits, effects = rewriter.edits, rewriter.effects
+    if (
+        source.var is None
+        or source.position > node.position  # a function that is not yet complete
+        or not in_scope(source, node)
+        or not types.can_stand_for(source.ty, node.ty)
+        or not edits.can_replace_in_types(node, source)
+        or effects.killed(node)
+        or effects.killed(source, reader)
+    ):
+        return
+    if node.kind is ALIAS and _can_take_over(rewriter, source, node):
+        edits.promoted[source] = node.var.name
+    edits.survivors[node] = source
+    if node.kind is ALIAS and source is node.operands[0] and _is_indispensable(rewriter, node):
+        del edits.survivors[node]
+
+
+def _named_by(rewriter: Rewriter, node: Node) -> tuple[Node, Node] | None:
+    """The variable that holds the same object as `node`, and the node that reads it."""
+    kind = node.kind
+    if kind is ALIAS:
+        return rewriter.operand(node), node
+    if kind is CAST:  # if its type fits, it checks nothing
+        is_plain = node not in rewriter.graph.definitions
+        source = rewriter.operand(node)
+        return (source, node) if is_plain and types.can_stand_for(source.ty, node.pattern) else None
+    if kind is FIELD:
+        whole = rewriter.operand(node).maker
+        if whole.kind is TUPLE and whole.scope.function is node.scope.function:
+            return rewriter.operand(whole, node.expr.index), whole
+    if kind is TUPLE and node.operands:
+        return _repacked(rewriter, node)
+    if kind is IF and node.pattern is None:
+        results = {rewriter.operand(body.result) for body in node.bodies}
+        if len(results) == 1 and not any(body.blocks for body in node.bodies):
+            return results.pop(), node
+    return None
+
+
+def _repacked(rewriter: Rewriter, node: Node) -> tuple[Node, Node] | None:
+    """The tuple whose fields `node` lists. Its type says whether they are all there."""
+    fields = [rewriter.operand(node, index) for index in range(len(node.operands))]
+    for index, field in enumerate(fields):
+        is_near = field.scope.function is node.scope.function
+        if field.kind is not FIELD or field.expr.index != index or not is_near:
+            return None
+    wholes = {rewriter.operand(field) for field in fields}
+    return (wholes.pop(), min(fields, key=lambda f: f.position)) if len(wholes) == 1 else None
+
+
+def _can_take_over(rewriter: Rewriter, source: Node, alias: Node) -> bool:
+    """Whether the block can output `source` itself, in place of its alias."""
+    if not source.is_block_local or alias.is_block_local or source in rewriter.edits.promoted:
+        return False
+    if source in rewriter.edits.survivors or may_occur_in_types(source) or is_recomputed(source):
+        return False
+    # As an output of the block, a view would become a copy.
+    is_view = (
+        source.kind is CALL and may_become_view(source) and rewriter.effects.calls.may_view(source)
+    )
+    return not is_view and types.are_identical(source.ty, alias.ty)
+
+
+def _is_indispensable(rewriter: Rewriter, alias: Node) -> bool:
+    """Whether `alias` has users, none of which can name its source."""
+    users = rewriter.graph.users.get(alias, [])
+    return bool(users) and all(rewriter.edits.operand(alias, user) is alias for user in users)

@@ -1,0 +1,143 @@
+"""CSE with the freedoms that a drop-in pass does not have, and with each merge weighed."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+
+import tvm
+from tvm import relax
+
+from relax_cse.analysis import casts
+from relax_cse.analysis.cost import CHEAP
+from relax_cse.analysis.outputs import is_sure_view
+from relax_cse.analysis.reasons import Obstacle, Reason
+from relax_cse.ir.ffi import handle
+from relax_cse.ir.graph import ALIAS, CAST, REFERENCES, TUPLE, Node
+from relax_cse.ir.symbols import may_occur_in_types
+from relax_cse.ir.walk import in_scope, is_reusable
+from relax_cse.passes.cse import Eliminator
+from relax_cse.passes.hoisting import hoist
+from relax_cse.passes.rewriting import Rewriter, in_each_function, make_pass
+
+
+def ShareWork(*, separate_outputs: bool = True, exempt: Iterable[str] = ()) -> tvm.transform.Pass:
+    """A pass that computes each value once, wherever that is a gain.
+
+    It merges what `EliminateCommonSubexpr` does, and also across dataflow blocks, across casts to
+    different symbols, and out of the two branches of an `if`.
+    """
+    rules = [in_each_function(_share), in_each_function(hoist)]
+    return make_pass("ShareWork", rules, exempt, separate_outputs)
+
+
+def _share(rewriter: Rewriter) -> None:
+    eliminator = _BoldEliminator(rewriter)
+    eliminator.run()
+    kept = _weigh(rewriter)
+    rewriter.verdicts = [
+        (node, twin, obstacle or kept.get(node)) for node, twin, obstacle in eliminator.verdicts
+    ]
+
+
+class _BoldEliminator(Eliminator):
+    """Takes a block's own variables to outlast it, and a symbol for one that it must equal."""
+
+    def __init__(self, rewriter: Rewriter) -> None:
+        super().__init__(rewriter.edits, rewriter.effects, reusable=self._is_within_reach)
+
+    def _is_within_reach(self, node: Node, user: Node) -> bool:
+        if is_reusable(node, user):
+            return True
+        is_near = node.scope.function is user.scope.function and node.binding is not None
+        if not is_near or user.position >= node.scope.body.end or may_occur_in_types(node):
+            return False
+        named = map(self._graph.variables.get, self._edits.mentions.of(node))
+        return not any(each and each.is_block_local for each in named)
+
+    def _visit_alias(self, alias: Node) -> None:
+        """Aliases are left to `EliminateIdentities`, which removes them."""
+
+    def _numbering(self) -> Callable[[Node], Node]:
+        def number(node: Node) -> Node:
+            if node.kind is CAST and not node.scope.sealed:
+                self._unify(node)
+            return self._twins.add(node)
+
+        return number
+
+    def _unify(self, cast: Node) -> None:
+        """Where `cast` gives a new name to a size that has one, keep to the old name."""
+        key = CAST, self._values.source(self._values.source(cast.operands[0]).maker)
+        earlier = self._walk.candidates(key, cast)
+        if not earlier:
+            self._walk.offer(key, [cast])
+        fresh = self._graph.definitions.get(cast, [])
+        if not fresh or not all(self._can_rename(symbol, cast) for symbol in fresh):
+            return
+        for known in (cast.operands[0], *earlier):
+            sizes = casts.match([cast.pattern], [known.ty], fresh) or {}
+            if sizes and all(self._is_symbol(size) for size in sizes.values()):
+                for symbol, size in sizes.items():
+                    size = self._edits.symbols.get(handle(size), size)
+                    self._edits.symbols[symbol] = self._values.symbols[symbol] = size
+                return
+
+    def _is_symbol(self, size: object) -> bool:
+        is_variable = isinstance(size, relax.Var) and str(size.ty.dtype) == "int64"
+        return is_variable and handle(size) not in self._graph.variables
+
+    def _can_rename(self, symbol: int, cast: Node) -> bool:
+        is_unique = len(self._graph.definers[symbol]) == 1
+        return is_unique and self._edits.is_only_named_in_body(symbol, cast)
+
+
+def _weigh(rewriter: Rewriter) -> dict[Node, Obstacle]:
+    """Take back the merges that are no gain. Later ones go first, since they decide what is used.
+
+    A duplicate that stays still equals its twin, so the merges that rest on that remain right.
+    """
+    edits, kept = rewriter.edits, {}
+    users: defaultdict[Node, list[Node]] = defaultdict(list)
+    for node in edits.graph.backwards(edits.survivors.__contains__) if edits.survivors else ():
+        survivor = edits.survivors.get(node)
+        is_used = node in users or (survivor is not None and may_occur_in_types(node))
+        if survivor is not None and is_used:
+            if reason := _reason_to_keep(rewriter, node, survivor, users[node]):
+                del edits.survivors[node]
+                if not _becomes_copy(rewriter, node, survivor, reason):
+                    kept[node] = Obstacle(reason, node)
+            if node not in kept and not in_scope(survivor, node):
+                edits.promoted[survivor] = survivor.var.name
+        if node in edits.survivors or node in edits.rewrites:
+            continue
+        for operand in node.operands:
+            # An inline tuple only lists the arguments of its user.
+            is_list = node.kind is TUPLE and node.var is None
+            users[operand] += users[node][:2] if is_list else [node]
+    return kept
+
+
+def _reason_to_keep(
+    rewriter: Rewriter, node: Node, survivor: Node, users: list[Node]
+) -> Reason | None:
+    if node.kind in REFERENCES:
+        return None
+    source = survivor.maker if survivor.kind is ALIAS else survivor
+    is_near = in_scope(survivor, node)
+    if not is_near and is_sure_view(source):  # as an output of its block, it would be a copy
+        return Reason.CHEAP
+    # Twins that meet in one user are fused into one kernel either way.
+    is_apart = not all(_reads(user, source) for user in users)
+    if is_apart and rewriter.analysis.costs.is_free_to_repeat(node, users):
+        return Reason.CHEAP
+    outputs = rewriter.outputs(node)
+    return Reason.OUTPUT if outputs and not outputs.share(node, survivor) else None
+
+
+def _reads(user: Node, value: Node) -> bool:
+    lists = [each.operands for each in user.operands if each.var is None]
+    return any(value in operands for operands in (user.operands, *lists))
+
+
+def _becomes_copy(rewriter: Rewriter, node: Node, survivor: Node, reason: Reason) -> bool:
+    is_costly = rewriter.analysis.costs.work(node) not in CHEAP and node.pattern is None
+    return reason is Reason.OUTPUT and is_costly and rewriter.copy(node, survivor)

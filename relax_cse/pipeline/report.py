@@ -1,0 +1,127 @@
+"""What a run of passes did, as data and as text."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from relax_cse.passes.decisions import Decision
+
+_MAX_LISTED = 20
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One run of one pass."""
+
+    name: str
+    changed: bool
+    rewrites: int | None
+    """None for a pass that is not ours, and so does not say."""
+    bindings_before: int
+    bindings_after: int
+    seconds: float
+
+
+@dataclass(frozen=True)
+class UnusedParameter:
+    function: str
+    name: str
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Report:
+    """It holds no part of any module."""
+
+    stages: tuple[Stage, ...]
+    calls_before: dict[str, int]
+    """By op. Calls of functions count under "call"."""
+    calls_after: dict[str, int]
+    flops_saved: int
+    bytes_saved: int
+    """Of the tensors that calls produce. Both savings are estimates for one run."""
+    fusions: int
+    merges: tuple[Decision, ...]
+    refusals: tuple[Decision, ...]
+    """From the last run of each pass."""
+    unused_parameters: tuple[UnusedParameter, ...]
+    converged: bool = True
+    """False if a run to a fixed point was stopped by its bound on rounds."""
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data, which `json.dumps` takes."""
+        return {field.name: _plain(getattr(self, field.name)) for field in dataclasses.fields(self)}
+
+    def __str__(self) -> str:
+        parts = [self._pass_table(), self._op_table(), self._summary()]
+        unused = sorted(self.unused_parameters, key=lambda each: -each.bytes)
+        lines = [f"{each.function}: `{each.name}` ({_amount(each.bytes, 'B')})" for each in unused]
+        parts.append(_listing("Unused parameters", lines))
+        parts.append(_listing("Kept", [f"{each.function}: {each}" for each in self.refusals]))
+        return "\n\n".join(filter(None, parts))
+
+    def _pass_table(self) -> str:
+        rows: list[Sequence[object]] = [("Pass", "Rewrites", "Bindings", "After", "ms")]
+        for stage in self.stages:
+            rewrites = stage.rewrites
+            rows.append(
+                (
+                    stage.name.removeprefix("relax_cse."),
+                    ("some" if stage.changed else 0) if rewrites is None else rewrites,
+                    stage.bindings_before,
+                    stage.bindings_after,
+                    f"{1000 * stage.seconds:.1f}",
+                )
+            )
+        return _table(rows)
+
+    def _op_table(self) -> str:
+        before, after = self.calls_before, self.calls_after
+        rows: list[Sequence[object]] = [("Op", "Before", "After")]
+        for op in before | after:
+            if before.get(op) != after.get(op):
+                rows.append((op.removeprefix("relax."), before.get(op, 0), after.get(op, 0)))
+        return _table([*rows, ("all calls", sum(before.values()), sum(after.values()))])
+
+    def _summary(self) -> str:
+        saved = f"{_amount(self.flops_saved, 'FLOP')} and {_amount(self.bytes_saved, 'B')}"
+        lines = [f"Saves about {saved} of results in each run."]
+        if self.fusions:
+            lines.append(f"Fused kernels: {self.fusions}.")
+        if not self.converged:
+            lines.append("Stopped at the bound on rounds, short of a fixed point.")
+        return "\n".join(lines)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return [*map(_plain, value)]
+    if isinstance(value, Decision):
+        return vars(value) | {"reason": value.reason.value}
+    if isinstance(value, Stage | UnusedParameter):
+        return dataclasses.asdict(value)
+    return dict(value) if isinstance(value, dict) else value
+
+
+def _table(rows: Sequence[Sequence[object]]) -> str:
+    cells = [[*map(str, row)] for row in rows]
+    first, *widths = (max(map(len, column)) for column in zip(*cells, strict=True))
+    return "\n".join(
+        "  ".join([name.ljust(first), *map(str.rjust, numbers, widths)]) for name, *numbers in cells
+    )
+
+
+def _listing(title: str, lines: list[str]) -> str:
+    shown = lines[:_MAX_LISTED]
+    if len(lines) > len(shown):
+        shown.append(f"and {len(lines) - len(shown)} more")
+    return "\n  ".join([f"{title}:", *shown]) if lines else ""
+
+
+def _amount(number: float, unit: str) -> str:
+    for prefix in "", "k", "M", "G":
+        if abs(number) < 999.5:
+            return f"{number:.3g} {prefix}{unit}"
+        number /= 1000
+    return f"{number:.3g} T{unit}"

@@ -1,0 +1,91 @@
+"""What must hold of a module before the first pass, and after each."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import tvm
+from tvm import relax
+
+from relax_cse.analysis import types
+from relax_cse.analysis.module import Analysis
+from relax_cse.ir.ffi import items, structural_equal
+from relax_cse.ir.program import Program, is_public
+from relax_cse.ir.read import MAX_NESTING
+from relax_cse.passes.arguments import count
+from relax_cse.pipeline import census
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """The most that a module may hold."""
+
+    bindings: int = 10_000_000
+    depth: int = MAX_NESTING
+    """Of nested ifs and local functions. It cannot be raised."""
+    constant_bytes: int = 64 << 30
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            count(name, value)
+        if self.depth > MAX_NESTING:
+            raise ValueError(f"depth must be at most {MAX_NESTING}, not {self.depth}")
+
+
+def fault(analysis: Analysis, limits: Limits, original: Program) -> str | None:
+    """What is wrong with a module that passes have made of `original`."""
+    program = analysis.program
+    return _over_limit(program, limits) or _ill_formed(program.mod) or _interface(original, program)
+
+
+def _over_limit(program: Program, limits: Limits) -> str | None:
+    depth = max(map(census.depth, program.graphs.values()), default=0)
+    for what, found, limit in (
+        ("bindings", census.bindings(program), limits.bindings),
+        ("levels of nesting", depth, limits.depth),
+        ("bytes of constants", census.constant_bytes(program), limits.constant_bytes),
+    ):
+        if found > limit:
+            return f"it has {found:,} {what}, and the limit is {limit:,}"
+    return None
+
+
+def _ill_formed(mod: tvm.IRModule) -> str | None:
+    try:
+        relax.analysis.well_formed(mod)
+    except Exception as error:  # its class depends on which of TVM's checks failed
+        return f"it is not well-formed: {str(error).strip()[:1000]}"
+    return None
+
+
+def _interface(original: Program, program: Program) -> str | None:
+    for name, old in sorted(original.functions.items()):
+        new: Any = program.functions.get(name)
+        if not is_public(name, old) or old.same_as(new):
+            continue
+        if type(new) is not type(old):
+            return f"public function `{name}` is gone"
+        symbol = old.attrs.get("global_symbol")
+        if symbol is not None and new.attrs.get("global_symbol") != symbol:
+            return f"public function `{name}` is no longer exported as `{symbol}`"
+        if isinstance(old, relax.Function) and (change := _signature_change(old, new)):
+            return f"public function `{name}` {change}"
+        if len(old.params) != len(new.params):
+            return f"public function `{name}` has other parameters"
+    return None
+
+
+def _signature_change(old: Any, new: Any) -> str | None:
+    names = [[str(param.name) for param in items(each.params)] for each in (old, new)]
+    if names[0] != names[1]:
+        return f"took ({', '.join(names[0])}), and now takes ({', '.join(names[1])})"
+    before, after = ([param.ty for param in items(each.params)] for each in (old, new))
+    # A function type defines its symbols, so a pass is free to make them anew.
+    if not all(map(types.are_identical, before, after)):
+        if not structural_equal(
+            *(relax.FuncType(each, relax.TupleType([])) for each in (before, after))
+        ):
+            return "has parameters of other types"
+        is_kept = relax.FuncType(before, old.ret_ty).is_base_of(relax.FuncType(after, new.ret_ty))
+    else:
+        is_kept = types.can_stand_for(new.ret_ty, old.ret_ty)
+    return None if is_kept else f"returned {old.ret_ty}, and now returns {new.ret_ty}"
