@@ -1,17 +1,24 @@
-"""Transformers exported by PyTorch and imported into Relax."""
+"""The models that the benchmarks run, as Relax modules with their arguments."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
+import huggingface_hub
+import onnx
 import torch
 import transformers as hf
 import tvm
 from tvm import relax
+from tvm.relax.frontend.onnx import from_onnx
 from tvm.relax.frontend.torch import from_exported_program
+
+from benchmarks import training
 
 TOKENS = 16
 VOCABULARY = 512
 LAYERS = 4
+MINILM_TOKENS = 128
 
 Inputs = dict[str, torch.Tensor]
 
@@ -22,6 +29,9 @@ class Imported:
 
     mod: tvm.IRModule
     arguments: list[tvm.runtime.Tensor]
+    eager: Callable[..., object] | None = None  # the same in PyTorch, as a function of `inputs`
+    inputs: tuple[torch.Tensor, ...] = ()
+    onnx_file: str | None = None  # the file that it came from, if any
 
 
 class _FirstOutput(torch.nn.Module):
@@ -112,6 +122,27 @@ def _swin() -> tuple[torch.nn.Module, Inputs]:
     return hf.SwinModel(config), {"pixel_values": torch.randn(1, 3, 64, 64)}
 
 
+def _deberta() -> tuple[torch.nn.Module, Inputs]:
+    config = hf.DebertaV2Config(
+        vocab_size=VOCABULARY,
+        hidden_size=128,
+        intermediate_size=256,
+        num_hidden_layers=LAYERS,
+        num_attention_heads=4,
+        relative_attention=True,
+        position_buckets=32,
+        pos_att_type=["p2c", "c2p"],
+        share_att_key=True,
+        norm_rel_ebd="layer_norm",
+        position_biased_input=False,
+    )
+    return hf.DebertaV2Model(config), _text()
+
+
+def _resnet50() -> tuple[torch.nn.Module, Inputs]:
+    return hf.ResNetModel(hf.ResNetConfig()), {"pixel_values": torch.randn(1, 3, 224, 224)}
+
+
 TRANSFORMERS: dict[str, Callable[[], tuple[torch.nn.Module, Inputs]]] = {
     "Llama": _llama,
     "GPT-2": _gpt2,
@@ -119,28 +150,82 @@ TRANSFORMERS: dict[str, Callable[[], tuple[torch.nn.Module, Inputs]]] = {
     "T5": _t5,
     "Whisper": _whisper,
     "Swin": _swin,
+    "DeBERTa": _deberta,
 }
 
 
-def _import(model: torch.nn.Module, inputs: Inputs, embed_weights: bool) -> Imported:
+def _log(node: torch.fx.Node, importer: object) -> relax.Var:
+    """PyTorch takes the log of integers as floats, and TVM's converter rejects them."""
+    operand = importer.env[node.args[0]]
+    return importer.block_builder.emit(relax.op.log(relax.op.astype(operand, "float32")))
+
+
+def _import(
+    model: torch.nn.Module, inputs: Inputs, embed_weights: bool = False, any_length: bool = False
+) -> Imported:
+    tensors = tuple(inputs.values())
+    length = {1: torch.export.Dim("length", min=2, max=512)}
     with torch.no_grad():
         wrapped = _FirstOutput(model, list(inputs)).eval()
-        program = torch.export.export(wrapped, tuple(inputs.values()))
+        shapes = ((length,) * len(tensors),) if any_length else None
+        program = torch.export.export(wrapped, tensors, dynamic_shapes=shapes)
     mod = from_exported_program(
-        program, keep_params_as_input=not embed_weights, unwrap_unit_return_tuple=True
+        program,
+        keep_params_as_input=not embed_weights,
+        unwrap_unit_return_tuple=True,
+        custom_convert_map={"log.default": _log},
     )
     mod, weights = relax.frontend.detach_params(mod)
-    arguments = [tvm.runtime.tensor(tensor.numpy()) for tensor in inputs.values()]
-    return Imported(mod, arguments + list(weights.get("main", [])))
+    arguments = [tvm.runtime.tensor(tensor.numpy()) for tensor in tensors]
+    return Imported(mod, arguments + list(weights.get("main", [])), wrapped, tensors)
 
 
-def transformer(name: str) -> Imported:
+def transformer(name: str, any_length: bool = False) -> Imported:
     """A small, seeded model of the named architecture, with its weights as parameters."""
     torch.manual_seed(0)
-    return _import(*TRANSFORMERS[name](), embed_weights=False)
+    return _import(*TRANSFORMERS[name](), any_length=any_length)
+
+
+def resnet50() -> Imported:
+    """The full-sized architecture, with seeded weights as parameters."""
+    torch.manual_seed(0)
+    return _import(*_resnet50())
 
 
 def distilgpt2() -> Imported:
     """The pretrained model, downloaded from Hugging Face, with its weights as constants."""
     model = hf.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", use_cache=False)
+    torch.manual_seed(0)
     return _import(model, _text(), embed_weights=True)
+
+
+def minilm() -> Imported:
+    """The pretrained model, downloaded as an ONNX file, with its weights as parameters."""
+    path = huggingface_hub.hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    model = onnx.load(path)
+    torch.manual_seed(0)
+    tokens = torch.randint(0, VOCABULARY, (1, MINILM_TOKENS))
+    inputs = tokens, torch.ones_like(tokens), torch.zeros_like(tokens)  # ids, mask, segments
+    shapes = {each.name: list(tokens.shape) for each in model.graph.input}
+    mod, weights = relax.frontend.detach_params(from_onnx(model, shapes, keep_params_in_input=True))
+    arguments = [tvm.runtime.tensor(tensor.numpy()) for tensor in inputs]
+    return Imported(mod, arguments + list(weights["main"]), inputs=inputs, onnx_file=path)
+
+
+def training_step(checkpointed: bool = False) -> Imported:
+    arrays = training.arrays()
+    arguments = [*map(tvm.runtime.tensor, arrays)]
+    inputs = tuple(map(torch.from_numpy, arrays))
+    return Imported(training.step(checkpointed), arguments, training.eager_step, inputs)
+
+
+MODELS: dict[str, Callable[[], Imported]] = {
+    **{name: partial(transformer, name) for name in TRANSFORMERS},
+    "Llama, any length": partial(transformer, "Llama", any_length=True),
+    "GPT-2, any length": partial(transformer, "GPT-2", any_length=True),
+    "Training step": training_step,
+    "Training step, checkpointed": partial(training_step, checkpointed=True),
+    "MiniLM": minilm,
+    "ResNet-50": resnet50,
+    "distilgpt2": distilgpt2,
+}
