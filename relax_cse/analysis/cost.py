@@ -95,9 +95,14 @@ class Costs:
         return (
             node.is_block_local
             and self.work(node) in CHEAP
-            and all(user.kind is TUPLE or self.work(user) is not Work.OTHER for user in users)
+            and all(each.kind is TUPLE or self._fuses(each) for each in (node, *users))
             and size_in_bytes(node.ty) > trampoline.run(self._largest_read(node))
         )
+
+    def _fuses(self, node: Node) -> bool:
+        facts = lookup(node.op or "")
+        is_opaque = (facts is not None and facts.indexes) or is_unfusable_reshape(node)
+        return self.work(node) is not Work.OTHER and not is_opaque
 
     def _largest_read(self, node: Node) -> Recursive[int]:
         """The size of the largest tensor from which a run of cheap ops makes `node`."""
@@ -112,6 +117,12 @@ class Costs:
             else:
                 self._read_bytes[node] = size_in_bytes(node.ty)
         return self._read_bytes[node]
+
+
+def is_unfusable_reshape(node: Node) -> bool:
+    """With symbolic sizes, TVM fuses `expand_dims` and `squeeze`, but no other reshape."""
+    is_general = node.op in ("relax.reshape", "relax.flatten", "relax.nn.batch_flatten")
+    return is_general and types.static_extents(node.ty) is None
 
 
 def _is_vector(ty: Any) -> bool:

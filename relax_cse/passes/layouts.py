@@ -1,12 +1,13 @@
 """Joins chains of reshapes, of permutes and of broadcasts."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import tvm
 from tvm import relax
 
 from relax_cse.analysis import axes, types
+from relax_cse.analysis.cost import is_unfusable_reshape
 from relax_cse.analysis.facts import Work, lookup
 from relax_cse.analysis.outputs import may_become_view
 from relax_cse.ir import ffi
@@ -33,6 +34,7 @@ class _Step(NamedTuple):
     source: Node
     reader: Node
     order: tuple[int, ...] = ()
+    fuses: bool = True  # whether TVM can fuse every op of the chain
 
 
 class _Chains:
@@ -54,13 +56,15 @@ class _Chains:
             earlier = self._steps.get(inner, []) if inner else []
             for first, second in ((a, b) for a in earlier for b in steps if a.op == b.op):
                 order = tuple(first.order[axis] for axis in second.order)
-                self._join(node, first._replace(order=order))
+                fuses = first.fuses and second.fuses
+                self._join(node, first._replace(order=order, fuses=fuses))
                 break
 
     def _own_steps(self, node: Node) -> list[_Step]:
         source = self._rewriter.operand(node)
         if node.op != _PERMUTE:
-            return [_Step(_BROADCAST if node.op == _BROADCAST else _RESHAPE, source, node)]
+            op = _BROADCAST if node.op == _BROADCAST else _RESHAPE
+            return [_Step(op, source, node, fuses=not is_unfusable_reshape(node))]
         steps = [_Step(_PERMUTE, source, node, axes.named(node) or ())]
         if axes.only_moves_unit_axes(node):
             steps.append(_Step(_RESHAPE, source, node))
@@ -68,7 +72,7 @@ class _Chains:
 
     def _join(self, node: Node, step: _Step) -> None:
         rewriter = self._rewriter
-        op, source, reader, order = step
+        _, source, reader, order, _ = step
         if source.var is None and len(rewriter.graph.users[reader]) > 1:
             return  # folding would store the constant twice
         if (
@@ -77,8 +81,7 @@ class _Chains:
             and types.can_stand_for(source.ty, node.ty)
         ):
             rewriter.forward(node, source, reader)
-        elif self._may_read(node, step):
-            build = _permute(order, node) if op == _PERMUTE else _to_shape(op, node)
+        elif (build := _spelling(node, step)) and self._may_read(node, step):
             rewriter.edits.rewrites[node] = Rewrite([source], build)
             self._steps[node] = [step]
 
@@ -90,14 +93,38 @@ class _Chains:
         return in_scope(step.source, node) and not is_written
 
 
-def _permute(order: tuple[int, ...], node: Node) -> Any:
+def _spelling(node: Node, step: _Step) -> Callable[..., Any] | None:
+    """How to make the one call, unless it would part kernels that the chain lets TVM fuse."""
+    if step.op == _PERMUTE:
+        return _like(relax.op.permute_dims, [*step.order], node)
+    if step.op == _RESHAPE and types.static_extents(node.ty) is None:
+        old, new = types.extents(step.source.ty) or [], types.extents(node.ty) or []
+        if added := _unit_axes(new, old):
+            return _like(relax.op.expand_dims, added, node)
+        if removed := _unit_axes(old, new):
+            return _like(relax.op.squeeze, removed, node)
+        if step.fuses:
+            return None
+    return _like(
+        relax.op.reshape if step.op == _RESHAPE else relax.op.broadcast_to, node.ty.shape, node
+    )
+
+
+def _like(make: Callable[..., Any], argument: Any, node: Node) -> Callable[..., Any]:
     def build(ty: Any, source: Any) -> Any:
-        attrs = relax.op.permute_dims(source, [*order]).attrs
-        return ffi.call_of(_PERMUTE, attrs, node.expr.span)(ty, source)
+        call = make(source, argument)
+        return ffi.make_call(ty, call.op, call.args, call.attrs, [], node.expr.span)
 
     return build
 
 
-def _to_shape(op: str, node: Node) -> Any:
-    shape = node.ty.shape
-    return lambda ty, source: ffi.call_of(op, None, node.expr.span)(ty, source, shape)
+def _unit_axes(more: list[Any], fewer: list[Any]) -> list[int] | None:
+    """The axes of size one without which `more` is `fewer`, if there are such."""
+    extra: list[int] = []
+    for axis, size in enumerate(more):
+        index = axis - len(extra)
+        if index == len(fewer) or not types.are_equal_sizes(size, fewer[index]):
+            if getattr(size, "value", None) != 1:
+                return None
+            extra.append(axis)
+    return extra if len(more) - len(extra) == len(fewer) else None
