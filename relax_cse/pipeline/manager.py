@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterable, Iterator
 
 import tvm
+import tvm_ffi
 
 from relax_cse.analysis.module import Analysis, analyse, sharing_analyses
 from relax_cse.ir.program import paused_collector
@@ -21,12 +22,13 @@ from relax_cse.pipeline.verify import Limits, fault
 class PassError(RuntimeError):
     """A pass raised an error, or left a module that fails a check."""
 
-    def __init__(self, pass_name: str, problem: str) -> None:
-        super().__init__(pass_name, problem)
-        self.pass_name = pass_name
+    @property
+    def pass_name(self) -> str:
+        return str(self).partition("`")[2].partition("`")[0]
 
-    def __str__(self) -> str:
-        return "pass `{}` {}".format(*self.args)
+
+# An error that leaves a pass is made anew from its message, and keeps its class only if registered.
+tvm_ffi.register_error(PassError)
 
 
 class PassManager:
@@ -144,8 +146,11 @@ class _Run:
         with _blaming(name, "left an invalid module", ValueError):
             after = analyse(result)
             changed = self.recorder.add(name, before, after, said, seconds).changed
-            if changed:
+            if changed or not before.describes(
+                result
+            ):  # new names or spans are no change, but stay
                 self.current = after
+            if changed:
                 self._inspect(after, name)
         return changed
 
@@ -163,4 +168,4 @@ def _blaming(name: str, problem: str, errors: type[Exception]) -> Iterator[None]
     except PassError:
         raise  # from a manager inside the pass, which knows better
     except errors as error:
-        raise PassError(name, f"{problem}: {error}") from error
+        raise PassError(f"pass `{name}` {problem}: {error}") from error

@@ -9,7 +9,6 @@ import tvm_ffi
 from tvm import relax
 
 from relax_cse.analysis.module import Analysis, analyse, sharing_analyses
-from relax_cse.ir.ffi import handle
 from relax_cse.ir.program import functions_of, paused_collector
 from relax_cse.passes import decisions, fusion
 from relax_cse.passes.decisions import Decision, Record
@@ -60,12 +59,12 @@ class Recorder:
 
 def _differ(before: Analysis, after: Analysis) -> bool:
     """TVM's passes may rebuild what they leave as it is."""
-    old, new = before.program.functions, after.program.functions
-    if old.keys() != new.keys():
-        return True
-    if all(handle(old[name]) == handle(new[name]) for name in old):
-        return False
-    return not tvm_ffi.structural_equal(before.program.mod, after.program.mod)
+    old, new = before.program.mod, after.program.mod
+    if not before.describes(new):
+        return not tvm_ffi.structural_equal(old, new)
+    return not tvm_ffi.structural_equal(
+        [old.attrs, old.global_infos], [new.attrs, new.global_infos]
+    )
 
 
 class _Running(NamedTuple):
@@ -79,6 +78,8 @@ class ReportCollector(tvm.instrument.PassInstrument):  # type: ignore[misc]
 
     A pass that runs others, as `Sequential` and `Optimize` do, is reported as those.
     """
+
+    __slots__ = ("__dict__",)  # TVM's objects have none unless they ask
 
     def __init__(self) -> None:
         super().__init__()

@@ -1,4 +1,5 @@
 import collections
+import functools
 import json
 import pathlib
 
@@ -7,7 +8,9 @@ import pytest
 import tvm
 from tvm import relax
 
+import relax_cse
 from tests.support.execute import bits, execute, expressions, run_passes, sample_inputs
+from tests.support.rewrites import run
 from tests.support.script import apply
 
 FOLDER = pathlib.Path(__file__).parent
@@ -43,28 +46,40 @@ def test_every_file_is_listed():
     assert {path.stem for path in (FOLDER / "cases").glob("*.py")} == set(CASES)
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_case(name):
-    case, before = CASES[name], load(name)
-    after, _ = apply(before)
+# `Optimize` may fold or drop ordinary calls, so only these kinds give it a lower bound.
+MUST_KEEP = {"effects", "markers", "random"}
 
-    if "calls_apply_to" not in case:
+
+@functools.cache
+def original_results(name):
+    return results(load(name), CASES[name])
+
+
+@pytest.mark.parametrize("pass_name", ["EliminateCommonSubexpr", "Optimize"])
+@pytest.mark.parametrize("name", CASES)
+def test_case(name, pass_name):
+    case, before = CASES[name], load(name)
+    is_optimize = pass_name == "Optimize"
+    after, _ = run(relax_cse.Optimize(), before) if is_optimize else apply(before)
+
+    if case.get("calls_apply_to", pass_name) == pass_name:
         counts = census(after)
         for callee, wanted in case["calls"].items():
             low, high = wanted if isinstance(wanted, list) else (wanted, wanted)
+            low = 0 if is_optimize and case["kind"] not in MUST_KEEP else low
             assert low <= counts[callee] <= high, callee
 
     compare = case.get("compare", "bits")
     if compare == "none":
         return
-    actual = results(after, case)
-    assert any(run is None for run in actual) == case.get("raises", False)
+    actual = original_results(name) if after.same_as(before) else results(after, case)
+    assert any(each is None for each in actual) == case.get("raises", False)
     if compare == "nonzero":
         assert actual[0][0].any()
     elif compare == "outputs_differ":
         assert actual[0][0] != actual[0][1]
     elif compare == "close":
-        for new, old in zip(actual[0], results(before, case)[0], strict=True):
+        for new, old in zip(actual[0], original_results(name)[0], strict=True):
             np.testing.assert_allclose(new, old, rtol=1e-5)
     elif not after.same_as(before):
-        assert bits(actual) == bits(results(before, case))
+        assert bits(actual) == bits(original_results(name))

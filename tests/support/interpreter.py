@@ -19,7 +19,8 @@ _OPS = {
 class Interpreter:
     """`keep` retains its argument, and `poke` adds one to all that has been kept."""
 
-    def __init__(self, mod, pool_constants):
+    def __init__(self, mod, pool_constants, always_view=True):
+        self._always_view = always_view  # or only in a dataflow variable, as TVM's lowering does
         self._mod = mod
         self._pool_constants = pool_constants
         self._constants = {}
@@ -36,7 +37,8 @@ class Interpreter:
             case relax.SeqExpr():
                 for block in expr.blocks:
                     for binding in block.bindings:
-                        env[binding.var] = self._eval(binding.value, env)
+                        value = self._eval(binding.value, env)
+                        env[binding.var] = value.copy() if self._copies(binding) else value
                 return self._eval(expr.body, env)
             case relax.If():
                 taken = expr.true_branch if env[expr.cond] else expr.false_branch
@@ -66,6 +68,10 @@ class Interpreter:
             return args[0](*args[1])
         return _OPS[expr.op.name](*args)
 
+    def _copies(self, binding):
+        is_reshape = getattr(getattr(binding.value, "op", None), "name", None) == "relax.reshape"
+        return is_reshape and not (self._always_view or isinstance(binding.var, relax.DataflowVar))
+
     def _poke(self):
         for tensor in self._kept:
             _inc(tensor)
@@ -76,14 +82,35 @@ def _inc(tensor):
     return tensor
 
 
-def outcomes(mod):
+def outcomes(mod, always_view=True):
     """The bytes of the results and arguments, over flags, aliased arguments and repeated calls."""
     seen = []
     for flags, same, pooled in [((0, 1), 0, 0), ((1, 0), 1, 1), ((1, 1), 0, 1), ((0, 0), 1, 0)]:
-        interpreter = Interpreter(mod, pooled)
+        interpreter = Interpreter(mod, pooled, always_view)
         for _ in range(2):
             x, y = np.random.default_rng(0).standard_normal((2, 4)).astype("float32")
             with np.errstate(all="ignore"):
                 results = interpreter.call(mod["main"], [x, x if same else y, *flags])
             seen.append([tensor.tobytes() for tensor in (*results, x, y)])
     return seen
+
+
+def shared_outputs(mod):
+    """The pairs that share storage, among two calls' results and the arguments, for any flags."""
+    pairs = set()
+    for flags in (0, 1), (1, 0), (1, 1), (0, 0):
+        interpreter = Interpreter(mod, pool_constants=True, always_view=False)
+        tensors = [np.ones(4, "float32"), np.ones(4, "float32")]
+        with np.errstate(all="ignore"):
+            for _ in range(2):
+                tensors += interpreter.call(mod["main"], [*tensors[:2], *flags])
+        pairs |= {
+            (flags, i, j) for i, a in enumerate(tensors) for j, b in enumerate(tensors) if a is b
+        }
+    return pairs
+
+
+def evaluate(mod):
+    """An evaluator for `FoldConstants`."""
+    with np.errstate(all="ignore"):
+        return Interpreter(mod, pool_constants=False).call(mod["main"], [])

@@ -45,7 +45,11 @@ def module(source):
         lines.append(line)
     body = "\n".join(lines)
     body = re.sub(r"(?m)(^ *|; )(R.call_packed)", r"\1_ = \2", body)
-    body = re.sub(r"\bbump\((\w+)\)", r"R.call_tir_inplace(Module.inc, (\1,), [0], out_ty=V)", body)
+    body = re.sub(
+        r"\bbump\((\w+|[\w.]+\([^()]*\))\)",
+        r"R.call_tir_inplace(Module.inc, (\1,), [0], out_ty=V)",
+        body,
+    )
     body = re.sub(rf"\b({'|'.join(_TYPES)})\b", lambda found: _TYPES[found[1]], body)
     sizes = "" if re.search(r"\bn\b.* = T.int64", body) else 'n = TypeVar("n")\nm = TypeVar("m")\n'
     header = f"{sizes}@I.ir_module\nclass Module:\n"

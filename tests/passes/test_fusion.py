@@ -1,0 +1,73 @@
+import pytest
+from tvm import relax
+
+from relax_cse import FuseEpilogues
+from tests.support.execute import expressions
+from tests.support.rewrites import assert_same_bits, expect_kept, run
+from tests.support.script import module
+
+PASS = FuseEpilogues()
+PARAMS = 'x: R.Tensor((n, 4), "float32"), w: R.Tensor((4, 4), "float32"), b: V, c: FLAG'
+
+
+def callees(mod):
+    calls = (expr for expr in expressions(mod) if isinstance(expr, relax.Call))
+    return [
+        getattr(call.args[0], "name_hint", None) or getattr(call.op, "name", "f") for call in calls
+    ]
+
+
+@pytest.mark.parametrize(
+    ("chain", "kernel"),
+    [
+        ("R.add(b, R.matmul(x, w))", "fused_matmul_add"),
+        ("R.nn.relu(R.add(x, R.const([1.0, 2.0, 3.0, 4.0])))", "fused_add_relu"),
+        ("R.nn.relu(R.subtract(x, R.const(0.5)))", "fused_subtract_relu"),
+        ("R.nn.relu(R.matmul(x, w))", "fused_matmul_relu"),
+        ("R.nn.relu(R.add(R.matmul(x, w), b))", "fused_matmul_add_relu"),
+    ],
+)
+def test_a_chain_becomes_one_kernel(chain, kernel):
+    mod = module(f"def main({PARAMS}): return {chain}")
+    result, _ = run(PASS, mod)
+    assert callees(result) == [kernel]
+    assert_same_bits(mod, result)
+
+
+def test_equal_chains_share_a_kernel_inside_blocks_branches_and_closures():
+    mod = module("""
+        def main(x: V, y: V, c: FLAG):
+            def f(p: V):
+                return R.nn.relu(R.add(p, y))
+            if c:
+                with R.dataflow():
+                    r = R.nn.relu(R.add(y, x))
+                    R.output(r)
+                s = r
+            else:
+                s = f(x)
+            return s
+    """)
+    result, _ = run(PASS, mod)
+    assert sorted(callees(result)) == ["f", "fused_add_relu", "fused_add_relu"]
+    assert_same_bits(mod, result)
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        "return (a, R.nn.relu(a))",
+        "return (R.sum(a), R.nn.relu(a))",
+        "return R.add(a, R.reshape(R.concat((y, y)), (2, 4)))",
+        "z = bump(y); return R.nn.relu(a)",
+        "z = bump(a); return R.nn.relu(a)",
+    ],
+    ids=["output", "two users", "broadcast", "operand written", "inner value written"],
+)
+def test_near_miss(rest):
+    source = f"""
+        def main(x: V, y: V):
+            a = R.add(x, y)
+            {rest}
+    """
+    expect_kept(PASS, source)
