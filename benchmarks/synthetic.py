@@ -116,6 +116,69 @@ def in_place(size: int) -> tvm.IRModule:
     return _module(fill)
 
 
+def layouts(size: int) -> tvm.IRModule:
+    """One chain of reshapes, permutes and identities, in a dataflow block, up to the output."""
+
+    def fill(builder: relax.BlockBuilder, x: relax.Var) -> relax.Expr:
+        with builder.dataflow():
+            x = builder.emit(relax.op.exp(x))
+            for _ in range(size):
+                x = builder.emit(relax.op.permute_dims(relax.op.reshape(x, (2, 2))))
+                x = builder.emit(relax.op.flatten(relax.op.permute_dims(x)) * relax.const(1.0))
+            return builder.emit_output(x)
+
+    return _module(fill)
+
+
+def both_branches(size: int) -> tvm.IRModule:
+    """Ifs in sequence, whose two branches start with the same work."""
+    flag = relax.Var("flag", relax.TensorType([], "bool"))
+
+    def fill(builder: relax.BlockBuilder, x: relax.Var) -> relax.Expr:
+        for _ in range(size):
+            branches = relax.op.sin(relax.op.exp(x)), relax.op.cos(relax.op.exp(x))
+            x = builder.emit(relax.If(flag, *branches))
+        return x
+
+    return _module(fill, flag)
+
+
+def casts(size: int) -> tvm.IRModule:
+    """Two equal chains of ops whose sizes depend on data, each link cast to a symbol of its own."""
+
+    def fill(builder: relax.BlockBuilder, x: relax.Var) -> relax.Expr:
+        ends = [x, x]
+        for index in range(2 * size):
+            ty = relax.TensorType([tvm.tirx.Var("k", "int64")], "float32")
+            ends[index % 2] = builder.match_cast(builder.emit(relax.op.unique(ends[index % 2])), ty)
+        return relax.op.add(*map(relax.op.sum, ends))
+
+    return _module(fill)
+
+
+def functions(size: int) -> tvm.IRModule:
+    """Two equal towers of private functions, each of which calls the one below."""
+    builder, tops = relax.BlockBuilder(), []
+    for tower in "ab":
+        below = relax.op.exp
+        for index in range(size):
+            x = relax.Var("x", TENSOR)
+            with builder.function(f"{tower}{index}", [x], {"level": tower}, private=True):
+                below = builder.emit_func_output(relax.op.sin(below(x)))
+        tops.append(below)
+    x = relax.Var("x", TENSOR)
+    with builder.function("main", [x]):
+        builder.emit_func_output(relax.op.add(tops[0](x), tops[1](x)))
+    mod = builder.get()
+    # The attribute kept the builder from merging the towers itself.
+    return tvm.IRModule({var: each.without_attr("level") for var, each in mod.functions_items()})
+
+
+def outputs(size: int) -> tvm.IRModule:
+    """Every output is the same matmul."""
+    return _module(lambda builder, x: [builder.emit(relax.op.matmul(x, x)) for _ in range(size)])
+
+
 FAMILIES = {
     "chain": chain,
     "dataflow blocks": blocks,
@@ -124,4 +187,13 @@ FAMILIES = {
     "one key, differing attributes": attributes,
     "one key, differing constants": constants,
     "in-place calls": in_place,
+}
+
+# These give work to the other passes of `Optimize`.
+MORE_FAMILIES = {
+    "layouts": layouts,
+    "work in both branches": both_branches,
+    "casts": casts,
+    "equal functions": functions,
+    "equal outputs": outputs,
 }

@@ -66,6 +66,14 @@ def call_of(op: str, attrs: Any = None, span: Any = None) -> Callable[..., Any]:
     return lambda ty, *args: make_call(ty, tvm.ir.Op.get(op), args, attrs, [], span)
 
 
+def function_like(old: Any, params: Any, body: Any, body_ty: Any, ret_ty: Any) -> Any:
+    """`body` has no type yet. Given one, the constructor would narrow the declared result type."""
+    function = tvm.relax.Function(params, body, ret_ty, old.is_pure, old.attrs, old.span)
+    if not is_missing(body_ty):
+        set_type(body, body_ty)
+    return function
+
+
 def is_missing(ty: Any) -> bool:
     return type(ty) is tvm.ir.Type
 

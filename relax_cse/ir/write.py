@@ -130,13 +130,8 @@ class _Writer:
         if kind is IF:
             return self._typed(ffi.make_if(operands[0], *bodies, old.span), old)
         if kind is FUNCTION:
-            # Given a typed body, the constructor would narrow the declared result type.
             bare = ffi.make_sequence(bodies[0].blocks, bodies[0].body, bodies[0].span)
-            function = relax.Function(
-                old.params, bare, old.ret_ty, old.is_pure, old.attrs, old.span
-            )
-            self._typed(bare, bodies[0])
-            return function
+            return ffi.function_like(old, old.params, bare, bodies[0].ty, old.ret_ty)
         return self._substitute(old) if kind is LITERAL else operands[0]
 
     def _body(self, body: Body) -> Any:

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-import tvm
 from tvm import relax
 
 from relax_cse.analysis import types
@@ -13,6 +12,7 @@ from relax_cse.ir.program import Program, is_public
 from relax_cse.ir.read import MAX_NESTING
 from relax_cse.passes.arguments import count
 from relax_cse.pipeline import census
+from relax_cse.pipeline.well_formed import complaint
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +34,7 @@ class Limits:
 def fault(analysis: Analysis, limits: Limits, original: Program) -> str | None:
     """What is wrong with a module that passes have made of `original`."""
     program = analysis.program
-    return _over_limit(program, limits) or _ill_formed(program.mod) or _interface(original, program)
+    return _over_limit(program, limits) or _ill_formed(program) or _interface(original, program)
 
 
 def _over_limit(program: Program, limits: Limits) -> str | None:
@@ -49,12 +49,9 @@ def _over_limit(program: Program, limits: Limits) -> str | None:
     return None
 
 
-def _ill_formed(mod: tvm.IRModule) -> str | None:
-    try:
-        relax.analysis.well_formed(mod)
-    except Exception as error:  # its class depends on which of TVM's checks failed
-        return f"it is not well-formed: {str(error).strip()[:1000]}"
-    return None
+def _ill_formed(program: Program) -> str | None:
+    found = complaint(program)
+    return None if found is None else f"it is not well-formed: {found[:1000]}"
 
 
 def _interface(original: Program, program: Program) -> str | None:
