@@ -14,7 +14,9 @@ def test_first_pass(capsys):
     assert "same bits" in printed
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/optimize.md", "docs/pipeline.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/api.md", "docs/optimize.md", "docs/pipeline.md"]
+)
 def test_examples_in_the_manual_run(page):
     names = runpy.run_path(str(ROOT / "tutorials" / "first_pass.py"))
     scope = {"mod": names["training"]}

@@ -38,7 +38,7 @@ class Facts:
     work: Work = Work.OTHER
     divides: bool = False  # by its second argument
     indexes: bool = False  # some argument's values pick addresses, and are not checked
-    asserts: bool = False  # it may fail on purpose
+    asserts: bool = False  # it makes a check that may fail
 
 
 _TABLE: dict[str, Facts] = {}
@@ -203,6 +203,7 @@ _mark(
     "argmax argmin collapse_sum_like collapse_sum_to max mean min prod std sum variance",
     work=Work.REDUCE,
 )
+_mark("relax.", "memory.view", asserts=True)
 _mark("relax.", "divide floor_divide floor_mod mod", divides=True)
 _mark(
     "relax.",
@@ -241,6 +242,7 @@ _add("relax.run.", "nonzero shape_to_tensor unique", _PLAIN)
 _add("relax.run.", "assert_op print", Facts(Reason.IMPURE))
 _add("vm.builtin.", "null_value shape_of tensor_to_shape", _PLAIN)
 _add("vm.builtin.", "copy ensure_zero_offset reshape to_device tuple_getitem", _VIEW)
+_mark("vm.builtin.", "reshape", asserts=True)
 _add("vm.builtin.", "tuple_reset_item", Facts(writes=(0,), kills=True))
 _add(
     "vm.builtin.",

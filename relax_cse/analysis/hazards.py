@@ -50,6 +50,8 @@ def hazards(call: Node) -> list[Hazard] | None:
     sizes = types.static_extents(data.ty)
     if not sizes or 0 in sizes:
         return None
+    if call.op == "relax.take" and call.expr.attrs.mode in ("wrap", "clip"):
+        return []
     if call.op in ("relax.take", "relax.gather_elements"):
         pairs = [(others[0], sizes[axes.named(call) or 0])]
     elif call.op == "relax.index_tensor" and others[0].maker.kind is TUPLE:

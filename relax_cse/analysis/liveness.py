@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from relax_cse.analysis import casts, types
 from relax_cse.analysis.effects import Effects
+from relax_cse.analysis.facts import lookup
 from relax_cse.analysis.scalars import has_opaque_scalar
 from relax_cse.ir.edits import Edits
 from relax_cse.ir.ffi import handle
@@ -63,11 +64,14 @@ class Liveness:
             fresh = self._program.graph_of(node).definitions.get(node, [])
             if casts.match([pattern], [given], fresh) is None:
                 return True
+        if node.op == "relax.reshape":  # one that cannot be compiled is checked when it runs
+            return any(types.extents(each.ty) is None for each in (node, node.operands[0]))
         if node.kind is not CALL or self._effects.calls.is_plain(node.op):
-            return False
-        _, (_, function, kernel), args, _ = self._effects.calls.invocation(node)
+            return (facts := lookup(node.op or "")) is not None and facts.asserts
+        _, (name, function, kernel), args, _ = self._effects.calls.invocation(node)
         if function is None:
-            return kernel is not None and self._effects.calls.kernel_facts(kernel).asserts
+            facts = self._effects.calls.kernel_facts(kernel) if kernel else lookup(name or "")
+            return facts is not None and facts.asserts
         params, result = function.bodies[0].params, function.bodies[0].result
         defined = self._program.graph_of(function).definitions
         fresh = [symbol for param in params for symbol in defined.get(param, [])]

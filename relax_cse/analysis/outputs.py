@@ -127,4 +127,7 @@ def may_become_view(call: Node) -> bool:
 
 def is_sure_view(node: Node) -> bool:
     facts = lookup(node.op or "")
-    return node.is_block_local and facts is not None and facts.work is Work.RESHAPE
+    if not node.is_block_local or facts is None or facts.work is not Work.RESHAPE:
+        return False
+    # TVM copies to and from a scalar.
+    return all(getattr(each.ty, "ndim", 0) > 0 for each in (node, node.operands[0]))

@@ -19,6 +19,8 @@ from relax_cse.passes.rewriting import PREFIX, Rewriter, Sweep, make_pass
 
 NAME = "relax_cse.FuseEpilogues"
 _HEADS = frozenset(f"relax.{op}" for op in "matmul nn.conv1d nn.conv2d nn.conv3d".split())
+# Inside a kernel, TVM holds these in a wider type, and so skips a rounding.
+_EMULATED = ("bfloat", "float8", "float6_", "float4")
 _MAX_CHAIN = 16  # a kernel's compile time grows faster than its length
 
 
@@ -44,10 +46,11 @@ def _chains(rewriter: Rewriter) -> list[list[Node]]:
         is_elementwise = work(node) is Work.ELEMENTWISE
         if not (is_elementwise or node.op in _HEADS) or not _is_plainly_typed(node):
             continue
-        feeders = [chains[each] for each in node.operands if is_elementwise and each in chains]
-        feeders = [chain for chain in feeders if _can_extend(rewriter, chain, node)]
-        feeders.sort(key=lambda chain: chain[0].op not in _HEADS)
-        chains[node] = [*(chains.pop(feeders[0][-1]) if feeders else ()), node]
+        joined: list[Node] = []
+        for operand in dict.fromkeys(node.operands) if is_elementwise else ():
+            if operand in chains and _can_extend(rewriter, joined, chains[operand], node):
+                joined += chains.pop(operand)
+        chains[node] = [*joined, node]
     return [chain for chain in chains.values() if len(chain) > 1]
 
 
@@ -61,10 +64,13 @@ def _is_plainly_typed(node: Node) -> bool:
     )
 
 
-def _can_extend(rewriter: Rewriter, chain: list[Node], node: Node) -> bool:
-    """The whole chain will run where `node` does."""
+def _can_extend(rewriter: Rewriter, joined: list[Node], chain: list[Node], node: Node) -> bool:
+    """The whole chain will run where `node` does, along with those that are `joined` already."""
     inner, effects = chain[-1], rewriter.effects
-    if len(chain) >= _MAX_CHAIN or {*rewriter.graph.users[inner]} != {node}:
+    both = joined + chain
+    if len(both) >= _MAX_CHAIN or sum(link.op in _HEADS for link in both) > 1:
+        return False
+    if {*rewriter.graph.users[inner]} != {node} or types.dtype_of(inner.ty).startswith(_EMULATED):
         return False
     if inner.scope.body is not node.scope.body or not types.have_equal_shapes(inner.ty, node.ty):
         return False
@@ -116,6 +122,8 @@ class _Kernels:
             return None
         calls = [binding.value for block in mod["main"].body.blocks for binding in block.bindings]
         if len(calls) != 1 or getattr(calls[0], "op", None) != tvm.ir.Op.get("relax.call_tir"):
+            return None
+        if not types.have_equal_shapes(calls[0].ty, function.body.ty):
             return None
         callee, given = items(calls[0].args)
         positions = {handle(param): index for index, param in enumerate(mod["main"].params)}

@@ -86,12 +86,22 @@ class _Identities:
         if not rewriter.is_open(node) or not (found := _RULES[node.op](self, node)):
             return
         source, reader = found
-        if types.can_stand_for(source.ty, node.ty):
+        if types.can_stand_for(source.ty, node.ty) or self._is_slice_for_ops(node, source):
             rewriter.forward(node, source, reader)
-        elif node.op == "relax.strided_slice" and types.are_identical(node.ty, node.expr.ty):
-            # TVM types a whole slice of `n` as `min(end, n)`, and cannot tell that this is `n`.
-            rewriter.forward(node, source)
-            rewriter.edits.respelled.add(node)
+
+    def _is_slice_for_ops(self, node: Node, source: Node) -> bool:
+        """TVM types a whole slice of `n` as `min(end, n)`, and cannot tell that this is `n`.
+
+        It accepts either type as the operand of an op, but not in a tuple, an alias or a result.
+        """
+        if node.op != "relax.strided_slice" or (source.is_block_local and not node.is_block_local):
+            return False
+        users, is_plain = self._rewriter.graph.users, self._rewriter.effects.calls.is_plain
+        return all(
+            is_plain(call.op) and call.scope.function is node.scope.function
+            for user in users.get(node, [])
+            for call in (users.get(user, [user]) if user.binding is None else [user])
+        )
 
     def _operand(self, node: Node, index: int = 0) -> Found:
         return self._rewriter.operand(node, index), node

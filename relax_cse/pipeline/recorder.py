@@ -49,12 +49,20 @@ class Recorder:
             bytes_saved=before.bytes - after.bytes,
             fusions=sum(each.rewrites or 0 for each in self._stages if each.name == fusion.NAME),
             merges=tuple(self._merges),
-            refusals=tuple(each for refusals in self._refusals.values() for each in refusals),
+            refusals=tuple(self._distinct_refusals()),
             unused_parameters=tuple(
                 UnusedParameter(*each) for each in census.unused_parameters(last.program)
             ),
             converged=converged,
         )
+
+    def _distinct_refusals(self) -> list[Decision]:
+        """Two passes may hold back from one binding for one reason."""
+        found: list[Decision] = []
+        for refusals in self._refusals.values():
+            seen = {(each.function, each.variable, each.reason) for each in found}
+            found += [e for e in refusals if (e.function, e.variable, e.reason) not in seen]
+        return found
 
 
 def _differ(before: Analysis, after: Analysis) -> bool:

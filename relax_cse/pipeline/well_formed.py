@@ -28,7 +28,8 @@ def complaint(program: Program) -> str | None:
     if long := [graph for graph in program.graphs.values() if _slow_steps(graph) > FEW]:
         stubs = {program.mod.get_global_var(each.name): _stub(each.root.expr) for each in long}
         parts = chain([program.with_functions(stubs)], *map(_Slicer, long))
-        if all(_holds_together(each, program) for each in long) and not any(map(_complaint, parts)):
+        is_whole = _are_apart(program) and all(_holds_together(each, program) for each in long)
+        if is_whole and not any(map(_complaint, parts)):
             return None
     return _complaint(program.mod)
 
@@ -56,6 +57,12 @@ def _stub(function: Any) -> Any:
     call = ffi.make_call(ty, op, [relax.ExternFunc("body")], None, [ty], None)
     body = relax.SeqExpr([relax.BindingBlock([relax.VarBinding(var, call)])], var)
     return ffi.function_like(function, function.params, body, ty, ty)
+
+
+def _are_apart(program: Program) -> bool:
+    """Whether no variable or symbol is defined in two functions."""
+    names = [name for each in program.graphs.values() for name in (*each.variables, *each.definers)]
+    return len(names) == len(set(names))
 
 
 def _holds_together(graph: Graph, program: Program) -> bool:

@@ -44,6 +44,8 @@ def test_unused_values_go_at_any_depth():
         'R.ccl.allreduce(x, "sum")',
         'R.call_pure_packed("unknown", x, ty_args=V)',
         "R.match_cast(v, V)",
+        "R.reshape(v, (5,))",
+        "R.memory.view(v, R.shape([5]))",
         'R.match_cast(R.exp(s), R.Tensor((m,), "float32"))',
         'R.match_cast(w, R.Tensor((k, k), "float32"))',
     ],

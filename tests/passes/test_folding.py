@@ -54,6 +54,7 @@ def test_folded_values_have_the_bits_of_a_build():
             k = R.const([-0.0, 0.1, 88.7, -1e-42])
             zero = R.subtract(R.const(1.0), R.const(1.0))
             a = R.stack((R.exp(k), R.nn.softmax(k), k * R.const(0.0), k * zero, R.erf(k)))
+            a = R.take(a, R.const([-1, 0, 6, 2, 3]), axis=0, mode="wrap")
             return (R.multiply(a, x), R.multiply(x, zero))
     """)
     result, _ = run(PASS, mod)

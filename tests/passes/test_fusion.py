@@ -1,7 +1,7 @@
 import pytest
 from tvm import relax
 
-from relax_cse import FuseEpilogues
+from relax_cse import FuseEpilogues, Optimize
 from tests.support.execute import expressions
 from tests.support.rewrites import assert_same_bits, expect_kept, run
 from tests.support.script import module
@@ -23,6 +23,7 @@ def callees(mod):
         ("R.add(b, R.matmul(x, w))", "fused_matmul_add"),
         ("R.nn.relu(R.add(x, R.const([1.0, 2.0, 3.0, 4.0])))", "fused_add_relu"),
         ("R.nn.relu(R.subtract(x, R.const(0.5)))", "fused_subtract_relu"),
+        ("R.tanh(R.add(R.matmul(x, w), R.exp(x)))", "fused_matmul_tir_exp_add_tir_tanh"),
         ("R.nn.relu(R.matmul(x, w))", "fused_matmul_relu"),
         ("R.nn.relu(R.add(R.matmul(x, w), b))", "fused_matmul_add_relu"),
     ],
@@ -71,3 +72,15 @@ def test_near_miss(rest):
             {rest}
     """
     expect_kept(PASS, source)
+
+
+def test_bfloat16_is_not_fused_since_a_kernel_would_skip_a_rounding():
+    expect_kept(PASS, 'def main(x: R.Tensor((4,), "bfloat16")): return x * x + x')
+
+
+def test_a_chain_whose_type_tvm_would_infer_otherwise_stays():
+    mod = module(f"""
+        def main(s: R.Tensor((n, 4), "float32")):
+            return R.nn.relu(R.exp(R.strided_slice(s, [0], [0], [{2**63 - 1}])))
+    """)
+    assert_same_bits(mod, run(Optimize(fuse=True), mod)[0])

@@ -99,6 +99,16 @@ def test_a_whole_slice_of_a_symbolic_axis_goes_though_tvm_types_it_otherwise():
     assert_same_bits(before, after)
 
 
+@pytest.mark.parametrize("ending", ["t = (a, s); return t", "return a", "b = a; return (b, s)"])
+def test_such_a_slice_stays_where_its_type_would_show(ending):
+    mod = module(f"""
+        def main(s: R.Tensor((n, 4), "float32")):
+            a = R.strided_slice(R.exp(s), [0], [0], [{END}])
+            {ending}
+    """)
+    assert "strided_slice" in run(PASS, mod)[0].script()
+
+
 def test_an_op_that_is_applied_twice_is_applied_once():
     expect(
         PASS,
