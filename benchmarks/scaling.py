@@ -9,13 +9,13 @@ import relax_cse
 from benchmarks import synthetic
 from benchmarks.measure import best_seconds, header, peak_bytes, row
 
-SMALL, LARGE = 500, 5000
 
-
-def growth(title: str, transform: tvm.transform.Pass, families: dict, rounds: int) -> None:
-    header(title, f"At {LARGE:,} (ms)", "Time, x10 input", "Memory, x10 input")
+def growth(
+    title: str, transform: tvm.transform.Pass, families: dict, size: int, rounds: int
+) -> None:
+    header(title, f"At {size:,} (ms)", "Time, x10 input", "Memory, x10 input")
     for name, family in families.items():
-        jobs = [partial(transform, family(size)) for size in (SMALL, LARGE)]
+        jobs = [partial(transform, family(each)) for each in (size // 10, size)]
         small, large = best_seconds(jobs, rounds)
         little, much = map(peak_bytes, jobs)
         row(name, f"{large * 1e3:.0f}", f"{large / small:.1f}", f"{much / little:.1f}")
@@ -33,8 +33,14 @@ def main() -> None:
         peer, own = best_seconds([partial(theirs, mod), partial(ours, mod)], rounds=3)
         row(name, f"{peer * 1e3:.0f}", f"{own * 1e3:.0f}", f"{own / peer:.3f}")
 
-    growth("CSE", ours, synthetic.FAMILIES, rounds=9)
-    growth("Optimize", relax_cse.Optimize(), synthetic.FAMILIES | synthetic.MORE_FAMILIES, rounds=3)
+    growth("CSE", ours, synthetic.FAMILIES, 5000, rounds=9)
+    growth(
+        "Optimize",
+        relax_cse.Optimize(),
+        synthetic.FAMILIES | synthetic.MORE_FAMILIES,
+        3000,
+        rounds=3,
+    )
 
 
 if __name__ == "__main__":

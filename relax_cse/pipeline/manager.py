@@ -9,7 +9,7 @@ import tvm
 import tvm_ffi
 
 from relax_cse.analysis.module import Analysis, analyse, sharing_analyses
-from relax_cse.ir.program import paused_collector
+from relax_cse.ir.program import Program, paused_collector
 from relax_cse.passes import decisions
 from relax_cse.passes.arguments import count, names
 from relax_cse.passes.rewriting import PREFIX
@@ -113,6 +113,7 @@ class _Run:
         self._limits = limits
         self._dumps = None if dump_dir is None else Dumps(dump_dir)
         self._number = 0
+        self._verified: Program | None = None
         try:
             self._input = self.current = analyse(mod)
             self._inspect(self.current, "input")
@@ -157,8 +158,10 @@ class _Run:
     def _inspect(self, analysis: Analysis, name: str) -> None:
         if self._dumps:
             self._dumps.write(self._number, short_name(name), analysis.program.mod)
-        if self._limits and (found := fault(analysis, self._limits, self._input.program)):
-            raise ValueError(found)
+        if self._limits:
+            if found := fault(analysis, self._limits, self._input.program, self._verified):
+                raise ValueError(found)
+            self._verified = analysis.program
 
 
 @contextlib.contextmanager

@@ -31,10 +31,14 @@ class Limits:
             raise ValueError(f"depth must be at most {MAX_NESTING}, not {self.depth}")
 
 
-def fault(analysis: Analysis, limits: Limits, original: Program) -> str | None:
-    """What is wrong with a module that passes have made of `original`."""
+def fault(
+    analysis: Analysis, limits: Limits, original: Program, last: Program | None
+) -> str | None:
+    """What is wrong with a module that passes have made of `original`, by way of a sound `last`."""
     program = analysis.program
-    return _over_limit(program, limits) or _ill_formed(program) or _interface(original, program)
+    return (
+        _over_limit(program, limits) or _ill_formed(program, last) or _interface(original, program)
+    )
 
 
 def _over_limit(program: Program, limits: Limits) -> str | None:
@@ -49,8 +53,8 @@ def _over_limit(program: Program, limits: Limits) -> str | None:
     return None
 
 
-def _ill_formed(program: Program) -> str | None:
-    found = complaint(program)
+def _ill_formed(program: Program, last: Program | None) -> str | None:
+    found = complaint(program, last)
     return None if found is None else f"it is not well-formed: {found[:1000]}"
 
 

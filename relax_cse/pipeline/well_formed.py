@@ -1,7 +1,8 @@
 """TVM's check of well-formedness, in linear time.
 
 That check copies the set of variables in scope at each `if` and each call of a kernel, and walks a
-tuple's whole type at each read of a field. So a long function is given to it in slices.
+tuple's whole type at each read of a field. So a long function is given to it in slices. That
+also spares it from inferring the type of each unchanged call again after every pass.
 """
 
 from collections.abc import Iterator, Sequence
@@ -23,15 +24,47 @@ SLICE = 128  # bindings
 FEW = 256  # so many slow steps cost less than slicing does
 
 
-def complaint(program: Program) -> str | None:
-    """What TVM finds wrong with the module. Slices may only acquit it, so the words are TVM's."""
-    if long := [graph for graph in program.graphs.values() if _slow_steps(graph) > FEW]:
-        stubs = {program.mod.get_global_var(each.name): _stub(each.root.expr) for each in long}
-        parts = chain([program.with_functions(stubs)], *map(_Slicer, long))
-        is_whole = _are_apart(program) and all(_holds_together(each, program) for each in long)
+def complaint(program: Program, passed: Program | None = None) -> str | None:
+    """What TVM finds wrong with the module, given that it found nothing wrong with `passed`.
+
+    Slices may only acquit a module, so the words are always TVM's.
+    """
+    sliced = {}
+    for name, graph in program.graphs.items():
+        known = _unchanged(graph, passed.graphs.get(name) if passed else None)
+        if _slow_steps(graph) > FEW or len(known) > max(FEW // 4, 3 * graph.size // 4):
+            sliced[graph] = known
+    if sliced:
+        stubs = {program.mod.get_global_var(each.name): _stub(each.root.expr) for each in sliced}
+        parts = chain([program.with_functions(stubs)], *map(_Slicer, sliced, sliced.values()))
+        is_whole = _are_apart(program) and all(_holds_together(each, program) for each in sliced)
         if is_whole and not any(map(_complaint, parts)):
             return None
     return _complaint(program.mod)
+
+
+def _unchanged(graph: Graph, earlier: Graph | None) -> set[Node]:
+    """The calls that have passed as they are, and that depend on nothing but their operands."""
+    if earlier is None or not (_names_only_params(graph) and _names_only_params(earlier)):
+        return set()
+    old, new = earlier.root.expr, graph.root.expr
+    if not (old.params.same_as(new.params) and old.attrs.same_as(new.attrs)):
+        return set()
+    if old.is_pure != new.is_pure or graph.globals:
+        return set()
+
+    def calls(each: Graph) -> dict[tuple[int, bool], Node]:
+        nodes = (node for block in each.root.bodies[0].blocks for node in block.bindings)
+        return {(handle(n.binding), n.scope.is_dataflow): n for n in nodes if n.kind is CALL}
+
+    before = calls(earlier)
+    return {node for key, node in calls(graph).items() if key in before}
+
+
+def _names_only_params(graph: Graph) -> bool:
+    """Whether no binding defines anything that a type could name."""
+    bound = (node for node in graph.nodes if node.binding is not None)
+    return not any(node in graph.definitions or may_occur_in_types(node) for node in bound)
 
 
 def _slow_steps(graph: Graph) -> int:
@@ -83,8 +116,9 @@ def _holds_together(graph: Graph, program: Program) -> bool:
 class _Slicer:
     """Each slice is a function that first casts an opaque value to every variable that it uses."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, known: set[Node]) -> None:
         self._graph = graph
+        self._known = known
         self._body = body = graph.root.bodies[0]
         self._mentions = Mentions()
         self._symbols = {
@@ -100,7 +134,7 @@ class _Slicer:
 
     def __iter__(self) -> Iterator[Any]:
         nodes = [node for block in self._body.blocks for node in block.bindings]
-        nodes = [node for node in nodes if not _is_plain_field(node)]
+        nodes = [node for node in nodes if node not in self._known and not _is_plain_field(node)]
         for start in range(0, len(nodes), SLICE):
             yield self._function(nodes[start : start + SLICE], relax.Tuple([]))
         yield self._function([], self._body.result.expr)
@@ -110,7 +144,7 @@ class _Slicer:
         outer, symbols = self._needed_by(users)
         opaque = relax.Var("opaque", relax.AnyType())
         params = [relax.Var("sizes", relax.ShapeType(symbols)), opaque]
-        # An omitted read of a field is cast in its place, and so in its block.
+        # A binding that is left out is cast in its place, and so in its block.
         listed = {*nodes}
         blocks = []
         for scope, run in groupby(sorted([*outer, *nodes], key=_position), lambda node: node.scope):

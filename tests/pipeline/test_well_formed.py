@@ -71,3 +71,22 @@ def test_slices_miss_no_fault(fault):
     mod = faulty(fault)
     assert relax.analysis.check_well_formed(mod) == (fault == "none")
     assert (well_formed.complaint(Program(mod)) is None) == (fault == "none")
+
+
+@pytest.mark.parametrize("change", ["adds a call", "ends the block early"])
+def test_after_a_pass_only_what_changed_is_shown_but_scopes_still_count(checked, change):
+    x = relax.Var("x", V)
+    local, a, b = relax.DataflowVar("local", V), relax.Var("a", V), relax.Var("b", V)
+    first, second, third = (
+        relax.VarBinding(var, call(op, V, arg))
+        for var, op, arg in [(local, "relax.exp", x), (a, "relax.sin", local), (b, "relax.cos", a)]
+    )
+    old = relax.Function([x], relax.SeqExpr([relax.DataflowBlock([first, second])], a), V)
+    runs = [[first, second, third]] if change == "adds a call" else [[first], [second]]
+    body = relax.SeqExpr([*map(relax.DataflowBlock, runs)], a)
+    new = ffi.function_like(old, old.params, body, V, V)
+    found = well_formed.complaint(*(Program(tvm.IRModule({"main": each})) for each in (new, old)))
+    assert (found is None) == (change == "adds a call")
+    if found is None:
+        shown = "".join(each.script() for each in checked)
+        assert "R.cos" in shown and "R.sin" not in shown
