@@ -6,15 +6,19 @@ import tracemalloc
 from collections.abc import Callable, Sequence
 
 
-def best_seconds(jobs: Sequence[Callable[[], object]], rounds: int) -> list[float]:
+def best_seconds(
+    jobs: Sequence[Callable[[], object]],
+    rounds: int,
+    clock: Callable[[], float] = time.perf_counter,
+) -> list[float]:
     """The fastest run of each job. They take turns, so that all meet the same quiet spells."""
     times: list[list[float]] = [[] for _ in jobs]
     gc.collect()
     for _ in range(rounds):
         for job, record in zip(jobs, times, strict=True):
-            start = time.perf_counter()
+            start = clock()
             job()
-            record.append(time.perf_counter() - start)
+            record.append(clock() - start)
     return [*map(min, times)]
 
 

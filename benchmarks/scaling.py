@@ -1,5 +1,6 @@
 """How cost grows with the input: python -m benchmarks.scaling"""
 
+import time
 from functools import partial
 
 import tvm
@@ -16,7 +17,7 @@ def growth(
     header(title, f"At {size:,} (ms)", "Time, x10 input", "Memory, x10 input")
     for name, family in families.items():
         jobs = [partial(transform, family(each)) for each in (size // 10, size)]
-        small, large = best_seconds(jobs, rounds)
+        small, large = best_seconds(jobs, rounds, time.process_time)
         little, much = map(peak_bytes, jobs)
         row(name, f"{large * 1e3:.0f}", f"{large / small:.1f}", f"{much / little:.1f}")
 
@@ -38,8 +39,8 @@ def main() -> None:
         "Optimize",
         relax_cse.Optimize(),
         synthetic.FAMILIES | synthetic.MORE_FAMILIES,
-        3000,
-        rounds=3,
+        2000,
+        rounds=2,
     )
 
 
