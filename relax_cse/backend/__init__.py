@@ -1,0 +1,1 @@
+"""Builds modules for a CPU or a GPU, and compares two modules by running them."""

@@ -1,0 +1,76 @@
+"""`build`, and the same as a pipeline that TVM knows by name."""
+
+from typing import Any
+
+import tvm
+from tvm import relax
+from tvm.relax.vm_build import VMExecutable
+from tvm.target import Target
+
+from relax_cse.backend import targets
+from relax_cse.backend.lowering import lower
+from relax_cse.backend.report import BuildReport
+
+PIPELINE = "relax_cse"
+
+
+class Executable(VMExecutable):  # type: ignore[misc]
+    """TVM's executable, with the report of its build."""
+
+    def __init__(self, mod: tvm.runtime.Module, report: BuildReport) -> None:
+        super().__init__(mod)
+        self.report = report
+
+
+def build(
+    mod: tvm.IRModule,
+    target: targets.TargetLike = "llvm",
+    *,
+    optimize: bool = True,
+    schedule: bool = True,
+) -> Executable:
+    """Compile a module, for `relax.VirtualMachine` to run or for `export_library` to save.
+
+    Args:
+        mod: A well-formed module. It is left as it is.
+        target: `"llvm"` for this machine's CPU, `"cuda"` for its GPU, or any target of TVM's.
+        optimize: Whether to remove redundant work first.
+        schedule: Whether to fuse kernels and give them vector instructions and threads.
+    """
+    check_module("mod", mod)
+    check_flags(optimize=optimize, schedule=schedule)
+    resolved = targets.resolve(target)
+    lowered, report = lower(mod, resolved, optimize=optimize, schedule=schedule)
+    with resolved:
+        return Executable(relax.build(lowered, resolved, relax_pipeline=None).mod, report)
+
+
+def check_module(label: str, mod: Any) -> None:
+    if not isinstance(mod, tvm.IRModule):
+        raise TypeError(f"{label} must be a tvm.IRModule, not {type(mod).__name__}")
+    try:
+        relax.analysis.well_formed(mod)
+    except Exception as error:
+        raise ValueError(f"{label} is not well formed: {error}") from None
+
+
+def check_flags(**flags: Any) -> None:
+    for label, flag in flags.items():
+        if not isinstance(flag, bool):
+            raise TypeError(f"{label} must be True or False, not {flag!r}")
+
+
+def _pipeline(*, optimize: bool = True, schedule: bool = True) -> tvm.transform.Pass:
+    check_flags(optimize=optimize, schedule=schedule)
+
+    def run(mod: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
+        current = Target.current(allow_none=True)
+        # With no target, TVM generates code for a generic CPU.
+        target = targets.resolve(Target("llvm") if current is None else current)
+        return lower(mod, target, optimize=optimize, schedule=schedule)[0]
+
+    return tvm.transform.module_pass(run, opt_level=0, name="relax_cse.Lower")
+
+
+if PIPELINE not in relax.pipeline.PIPELINE_MAP:  # registering twice raises, as on a reload
+    relax.register_pipeline(PIPELINE)(_pipeline)

@@ -1,0 +1,138 @@
+"""The CPU rule for matmuls and convolutions.
+
+    for each panel of columns, in parallel:
+        pack the panel of the wide operand, unless it can be read where it lies
+        for each tile of rows:
+            sum into registers, then apply the epilogue and write the tile back
+"""
+
+from typing import Any
+
+from tvm import s_tir, tirx
+
+from relax_cse.backend import loops
+from relax_cse.backend.stages import Stage, mentions, volume
+from relax_cse.backend.targets import Registers
+from relax_cse.backend.tiles import Tile, factors
+
+# With fewer panels than this, threads share the rows of a panel too.
+_PANELS = 4
+# A panel that so many tiles read is worth copying to where it is contiguous.
+_REUSE = 8
+
+
+def contraction(
+    sch: s_tir.Schedule, block: Any, tile: Tile, epilogue: Any, registers: Registers
+) -> None:
+    """`epilogue` is the elementwise block that alone reads the result, or None."""
+    stage = Stage(sch.get(block))
+    wide_is_first = factors(stage)[0].same_as(tile.wide)  # type: ignore[index]
+    sharing = [axis for axis in stage.spatial if not mentions(tile.wide.indices, axis)]
+
+    def operand(wide: bool) -> int:
+        """Its place among the block's reads, where primitives move it about."""
+        load = factors(Stage(sch.get(block)))[wide != wide_is_first]  # type: ignore[index]
+        return [region.source.same_as(load.source) for region in sch.get(block).reads].index(True)
+
+    pack, padded_rows, write_back = _pad(sch, block, stage, tile, operand)
+    panel_count = volume(a for a in stage.spatial if mentions(tile.wide.indices, a)) // tile.width
+    is_reused = panel_count >= _PANELS and volume(sharing) >= _REUSE * tile.height
+    if pack is None and (tile.is_strided or is_reused):
+        pack = sch.cache_read(block, operand(wide=True), "global")
+    if pack is not None:
+        _put_last(sch, block, ("read", operand(wide=True)), tile.wide, tile.columns)
+    if write_back is not None and epilogue is not None:
+        sch.compute_inline(write_back)
+    write_back = epilogue or write_back or sch.cache_write(block, 0, "global")
+    sch.set_scope(block, 0, "local")
+    _put_last(sch, block, ("write", 0), stage.stores[0], tile.columns)
+
+    panels, tiles, summed = _tile(sch, block, stage, tile)
+    sch.reverse_compute_at(write_back, tiles[-1], preserve_unit_loops=True)
+    _vectorize_copy(sch, write_back, registers)
+    if padded_rows is not None:
+        sch.compute_at(padded_rows, tiles[-1], preserve_unit_loops=True)
+        _vectorize_copy(sch, padded_rows, registers)
+    if pack is not None and panel_count >= _PANELS:
+        sch.compute_at(pack, panels[-1], preserve_unit_loops=True)
+        _pack_in_vectors(sch, pack, tile, registers)
+        shared = panels
+    else:
+        if pack is not None:
+            _pack_in_vectors(sch, pack, tile, registers)
+        shared = panels + tiles
+    if loops.is_worth_threads(stage):
+        sch.parallel(sch.fuse(*shared))
+    sch.decompose_reduction(block, summed)
+
+
+def _pad(
+    sch: s_tir.Schedule, block: Any, stage: Stage, tile: Tile, operand: Any
+) -> tuple[Any, Any, Any]:
+    """Round the axes up to whole tiles. Returns the blocks that pad and unpad, where needed."""
+    steps = [1] * len(stage.axes)
+    if tile.pads_columns:
+        steps[stage.position(tile.columns)] = tile.width
+    if tile.pads_rows and not tile.slides:
+        steps[stage.position(tile.rows)] = tile.height
+    if max(steps) == 1:
+        return None, None, None
+    sch.pad_einsum(block, steps)
+
+    def producer(wide: bool, axis: Any) -> Any:
+        if axis is None or steps[stage.position(axis)] == 1:
+            return None
+        buffer = sch.get(block).reads[operand(wide)].source
+        return next(
+            each
+            for each in sch.get_producers(block)
+            if sch.get(each).writes[0].source.same_as(buffer)
+        )
+
+    return producer(True, tile.columns), producer(False, tile.rows), sch.get_consumers(block)[0]
+
+
+def _put_last(sch: s_tir.Schedule, block: Any, buffer: Any, access: Any, axis: Any) -> None:
+    """Lay a scratch buffer out so that `axis` runs through adjacent elements."""
+    at = [index.same_as(axis.var) for index in access.indices].index(True)
+    if at != len(access.indices) - 1:
+        order = tirx.IndexMap.from_func(
+            lambda *indices: [*indices[:at], *indices[at + 1 :], indices[at]],
+            ndim=len(access.indices),
+        )
+        sch.transform_layout(block, buffer, order)
+
+
+def _tile(
+    sch: s_tir.Schedule, block: Any, stage: Stage, tile: Tile
+) -> tuple[list[Any], list[Any], Any]:
+    """Returns the loops over panels, those over a panel's tiles, and the first that sums."""
+    panels, tiles, summed, rows = [], [], [], []
+    for axis, loop in zip(stage.axes, sch.get_loops(block), strict=True):
+        if axis.same_as(tile.columns):
+            loop, columns = sch.split(loop, [None, tile.width])
+        elif axis.same_as(tile.rows):
+            loop, *rows = sch.split(loop, [None, tile.height])
+        if axis.iter_type == tirx.IterVar.CommReduce:
+            summed.append(loop)
+        else:
+            (panels if mentions(tile.wide.indices, axis) else tiles).append(loop)
+    if not tiles:
+        tiles = [sch.add_unit_loop(summed[0])]
+    sch.reorder(*panels, *tiles, *summed, *rows, columns)
+    for loop in rows:
+        sch.unroll(loop)
+    sch.vectorize(columns)
+    return panels, tiles, summed[0]
+
+
+def _vectorize_copy(sch: s_tir.Schedule, block: Any, registers: Registers) -> None:
+    loops.vectorize(sch, sch.get_loops(block)[-1], Stage(sch.get(block)), registers)
+
+
+def _pack_in_vectors(sch: s_tir.Schedule, pack: Any, tile: Tile, registers: Registers) -> None:
+    """Write whole vectors, even if their elements have to be read one by one."""
+    own = list(sch.get_loops(pack))[-len(tile.wide.indices) :]
+    at = [index.same_as(tile.columns.var) for index in tile.wide.indices].index(True)
+    sch.reorder(*own[:at], *own[at + 1 :], own[at])
+    _vectorize_copy(sch, pack, registers)

@@ -1,0 +1,145 @@
+"""Fuses kernels with TVM's passes, where no effect can tell.
+
+Those passes take all that is in a dataflow block to be free of effects. They reorder it and drop
+what is unused, though an in-place write, a random draw or a cache update may all stand there. Nor
+do they look inside a branch. So each run of bindings that truly only compute is handed to them as
+a function of its own, and put back afterwards.
+"""
+
+import functools
+import itertools
+from typing import Any
+
+import tvm
+from tvm import relax, tirx
+
+from relax_cse.analysis.kernels import kernel_facts
+from relax_cse.backend import bodies
+from relax_cse.backend.stages import is_regular
+from relax_cse.ir.ffi import collect, handle
+
+
+def fuse(mod: tvm.IRModule) -> tvm.IRModule:
+    """`mod` must be legalised, with its views made and no dataflow block left."""
+    runs = _Runs(mod)
+    bodies.rewrite_bodies(mod, runs.take_out)
+    fused = relax.transform.AnnotateTIROpPattern()(runs.mod)
+    runs.mod = _merge(relax.transform.FuseOps(fuse_opt_level=2)(fused))
+    result = bodies.rewrite_bodies(mod, runs.put_back)
+    for var, function in runs.mod.functions_items():
+        if isinstance(function, tirx.PrimFunc):
+            result[var] = function
+    return _without_unused_kernels(result)
+
+
+def merge_groups(mod: tvm.IRModule) -> tvm.IRModule:
+    """Make one kernel of each group that was fused before the module came to us."""
+    has_groups = any(
+        isinstance(function, relax.Function) and "Primitive" in function.attrs
+        for function in mod.functions.values()
+    )
+    return _without_unused_kernels(_merge(mod) if has_groups else mod)
+
+
+def _merge(mod: tvm.IRModule) -> tvm.IRModule:
+    # The other steps of `FuseTIR` drop unused calls that are marked as pure.
+    (step,) = (each for each in relax.transform.FuseTIR().passes if "Inner" in each.info.name)
+    return step(mod)
+
+
+class _Runs:
+    def __init__(self, source: tvm.IRModule) -> None:
+        self._source = source
+        self._is_fusable = functools.cache(self._check_kernel)
+        # Other functions are there in name only, so that no new kernel takes that name.
+        self.mod = tvm.IRModule(
+            {
+                var: each if isinstance(each, tirx.PrimFunc) else relax.ExternFunc(var.name_hint)
+                for var, each in source.functions_items()
+            },
+            global_infos=source.global_infos,
+        )
+        # By a run's first variable: its function, and what that takes and returns.
+        self._taken: dict[int, tuple[str, list[Any], list[Any]]] = {}
+
+    def take_out(self, body: relax.SeqExpr) -> list[relax.BindingBlock]:
+        needed = bodies.uses(body.body)
+        for only_computes, run in reversed(self._split(body)):
+            used = {handle(var): var for each in run for var in collect(each.value, tvm.ir.Var)}
+            if only_computes and len(run) > 1:
+                self._add_function(run, used, needed)
+            needed |= used.keys()
+        return list(body.blocks)
+
+    def put_back(self, body: relax.SeqExpr) -> list[relax.BindingBlock]:
+        blocks = []
+        for _, run in self._split(body):
+            if handle(run[0].var) not in self._taken:
+                blocks.append(relax.BindingBlock(run))
+                continue
+            name, inputs, outputs = self._taken[handle(run[0].var)]
+            function = self.mod[name]
+            inner = map(handle, [*function.params, *function.body.body.fields])
+            outer = dict(zip(inner, inputs + outputs, strict=True))
+            blocks += [bodies.substitute(block, outer) for block in function.body.blocks]
+        return blocks
+
+    def _add_function(self, run: list[Any], used: dict[int, Any], needed: set[int]) -> None:
+        own = {handle(binding.var): binding.var for binding in run}
+        inputs = [var for key, var in used.items() if key not in own]
+        outputs = [var for key, var in own.items() if key in needed or key not in used]
+        fresh = {key: relax.DataflowVar(var.name, var.ty) for key, var in own.items()}
+        for var in inputs + outputs:
+            is_size = isinstance(var.ty, tvm.ir.PrimType)
+            fresh[handle(var)] = var if is_size else relax.Var(var.name, var.ty)
+        result = relax.Tuple([fresh[handle(var)] for var in outputs])
+        block = bodies.substitute(relax.DataflowBlock(run), fresh)
+        body = bodies.typed(relax.SeqExpr([block], result), result.ty)
+        name = f"relax_cse.run{len(self._taken)}"
+        self.mod[name] = relax.Function([fresh[handle(var)] for var in inputs], body)
+        self._taken[handle(run[0].var)] = name, inputs, outputs
+
+    def _split(self, body: relax.SeqExpr) -> list[tuple[bool, list[Any]]]:
+        groups = itertools.groupby(bodies.bindings(body), self._only_computes)
+        return [(key, [*run]) for key, run in groups]
+
+    def _only_computes(self, binding: relax.Binding) -> bool:
+        value = binding.value
+        if not isinstance(binding, relax.VarBinding) or not isinstance(value, relax.Call):
+            return False
+        op = getattr(value.op, "name", None)
+        if op == "relax.call_tir":
+            kernel, inputs = value.args[:2]
+            return self._is_fusable(kernel.name_hint, len(inputs.ty.fields))
+        return op == "relax.reshape"
+
+    def _check_kernel(self, name: str, inputs: int) -> bool:
+        kernel = self._source[name]
+        if not isinstance(kernel, tirx.PrimFunc) or not is_regular(kernel):
+            return False
+        # `FuseTIR` needs two kernels to describe the tensor between them in the same terms.
+        sizes = [size for param in kernel.params for size in getattr(param.ty, "shape", ())]
+        return (
+            all(str(size.ty.dtype) == "int64" for size in sizes)
+            and all(position >= inputs for position in kernel_facts(kernel).writes)
+            and not any(key in kernel.attrs for key in ("tirx.is_scheduled", "target"))
+        )
+
+
+def _without_unused_kernels(mod: tvm.IRModule) -> tvm.IRModule:
+    functions = {var.name_hint: function for var, function in mod.functions_items()}
+    pending = [
+        name
+        for name, function in functions.items()
+        if not isinstance(function, tirx.PrimFunc) or "global_symbol" in function.attrs
+    ]
+    used = set(pending)
+    while pending:
+        mentions = collect(functions[pending.pop()], tvm.ir.GlobalVar, relax.ExternFunc)
+        names = {getattr(each, "name_hint", None) or each.global_symbol for each in mentions}
+        pending += (names & functions.keys()) - used
+        used |= names
+    result = mod.clone()
+    for name in functions.keys() - used:
+        del result[name]
+    return result

@@ -1,0 +1,136 @@
+"""The CPU rules for elementwise stages and for reductions."""
+
+from typing import Any
+
+import tvm
+from tvm import s_tir, tirx
+
+from relax_cse.backend.stages import Stage, mentions, size, volume
+from relax_cse.backend.targets import Registers
+from relax_cse.ir.ffi import collect
+
+# Waking the threads costs about as much as this many operations on single elements.
+_WORTH_THREADS = 1 << 15
+# Enough iterations for any number of threads to get nearly equal shares.
+_TASKS = 256
+_VECTOR_DTYPES = {"float32", "float64", "int32", "int64"}
+
+
+def elementwise(sch: s_tir.Schedule, block: Any, registers: Registers) -> None:
+    stage = Stage(sch.get(block))
+    if loops := list(sch.get_loops(block)):
+        outer = loops[:-1] + vectorize(sch, loops[-1], stage, registers)
+        parallelize(sch, outer, stage)
+
+
+def reduction(sch: s_tir.Schedule, block: Any, registers: Registers) -> None:
+    """Each vector lane accumulates one result, so the loops that reduce go outside the lanes."""
+    if _is_long_sum(Stage(sch.get(block)), registers):
+        # Lanes along a row keep partial sums, which a second and much smaller stage adds up.
+        stage = Stage(sch.get(block))
+        _, lane = sch.split(sch.get_loops(block)[-1], [None, lanes(stage, registers)])
+        _accumulate(sch, sch.rfactor(lane, len(stage.stores[0].indices)), registers)
+    _accumulate(sch, block, registers)
+
+
+def _accumulate(sch: s_tir.Schedule, block: Any, registers: Registers) -> None:
+    stage = Stage(sch.get(block))
+    loops = sch.get_loops(block)
+    values = _binding_values(sch, block)
+    is_reduced = [
+        any(
+            value.same_as(sch.get(loop).loop_var) and axis.iter_type == tirx.IterVar.CommReduce
+            for axis, value in zip(stage.axes, values, strict=True)
+        )
+        for loop in loops
+    ]
+    spatial = [loop for loop, flag in zip(loops, is_reduced, strict=True) if not flag]
+    reduced = [loop for loop, flag in zip(loops, is_reduced, strict=True) if flag]
+    if not spatial or not reduced:
+        return
+    extent = static_extent(sch, spatial[-1])
+    width = _width(extent, lanes(stage, registers))
+    outer, inner = sch.split(spatial[-1], [None, width])
+    sch.reorder(*spatial[:-1], outer, *reduced, inner)
+    if width > 1 and _has_vector_form(stage):
+        sch.vectorize(inner)
+    parallelize(sch, [*spatial[:-1], outer], stage)
+    sch.decompose_reduction(block, reduced[0])
+
+
+def _binding_values(sch: s_tir.Schedule, block: Any) -> list[Any]:
+    return list(sch.get(sch.get_loops(block)[-1]).body.iter_values) if sch.get_loops(block) else []
+
+
+def _is_long_sum(stage: Stage, registers: Registers) -> bool:
+    """Whether the stage adds up whole vectors' worth of elements that lie side by side."""
+    body, axis, width = stage.block.body, stage.axes[-1], lanes(stage, registers)
+    if not isinstance(body, tirx.BufferStore) or not isinstance(body.value, tirx.Add):
+        return False
+    extent = size(axis) or 0
+    along = [load for load in stage.loads if mentions(load.indices, axis)]
+    return (
+        axis.iter_type == tirx.IterVar.CommReduce
+        and extent >= 4 * width
+        and extent % width == 0
+        and all(load.indices[-1].same_as(axis.var) for load in along)
+        and _has_vector_form(stage)
+    )
+
+
+def vectorize(sch: s_tir.Schedule, loop: Any, stage: Stage, registers: Registers) -> list[Any]:
+    """Vectorise an innermost loop, and return what is left of it.
+
+    Where TVM would fall back on scalars, the loop is left to LLVM, which can mask and peel.
+    """
+    extent, full = static_extent(sch, loop), lanes(stage, registers)
+    if extent is None or not _has_vector_form(stage):
+        return [loop]
+    width = _width(extent, full)
+    if extent % width or width == 1:
+        return [loop]
+    outer, inner = sch.split(loop, [None, width])
+    sch.vectorize(inner)
+    return [outer]
+
+
+def parallelize(sch: s_tir.Schedule, loops: list[Any], stage: Stage) -> None:
+    """Share the outermost of `loops` between threads, if the stage has work enough."""
+    if not is_worth_threads(stage):
+        return
+    count, tasks = 0, 1
+    # Fusing the innermost loop would put a division into each of its iterations.
+    while count < len(loops) and tasks < (_TASKS if count < len(loops) - 1 else 2):
+        tasks *= static_extent(sch, loops[count]) or 2
+        count += 1
+    if tasks > 1:
+        sch.parallel(sch.fuse(*loops[:count]))
+
+
+def is_worth_threads(stage: Stage) -> bool:
+    if any(size(axis) is None for axis in stage.axes):
+        return True
+    calls = len(collect(stage.block.body, tvm.ir.Call))
+    return volume(stage.axes) * (len(stage.loads) + 8 * calls) >= _WORTH_THREADS
+
+
+def lanes(stage: Stage, registers: Registers) -> int:
+    bits = int(stage.stores[0].value.ty.dtype.bits)
+    return registers.bits // max(bits, 32)
+
+
+def static_extent(sch: s_tir.Schedule, loop: Any) -> int | None:
+    extent = sch.get(loop).extent
+    return int(extent.value) if isinstance(extent, tirx.IntImm) else None
+
+
+def _width(extent: int | None, full: int) -> int:
+    """A whole vector, unless the loop is shorter or most of a vector divides it."""
+    if extent is None:
+        return full
+    return next((w for w in range(full, full // 4, -1) if extent % w == 0), min(extent, full))
+
+
+def _has_vector_form(stage: Stage) -> bool:
+    values = [*stage.loads, *(store.value for store in stage.stores)]
+    return all(str(value.ty.dtype) in _VECTOR_DTYPES for value in values)

@@ -1,0 +1,101 @@
+"""The passes that take a module to the form that TVM's code generator reads, in order."""
+
+import tvm
+from tvm import relax, tirx
+from tvm.relax import transform
+from tvm.target import Target
+
+import relax_cse.passes.cse
+from relax_cse.backend import bodies, fusion, targets, transposes, workarounds
+from relax_cse.backend.report import BuildReport
+from relax_cse.backend.scheduling import schedule_kernels
+
+
+def lower(
+    mod: tvm.IRModule, target: Target, *, optimize: bool, schedule: bool
+) -> tuple[tvm.IRModule, BuildReport]:
+    with target:
+        if optimize:
+            mod = relax_cse.passes.cse.EliminateCommonSubexpr()(mod)
+        mod = _to_kernels(mod, schedule)
+        mod, kernels = schedule_kernels(mod, target, schedule)
+        mod = _to_allocations(mod)
+        launches, planned_bytes = _count(mod)
+        if targets.is_gpu(target):
+            mod = transform.RewriteCUDAGraph()(mod)
+        mod = _to_builtins(mod)
+    return mod, BuildReport(str(target), tuple(kernels), launches, planned_bytes)
+
+
+def _to_kernels(mod: tvm.IRModule, schedule: bool) -> tvm.IRModule:
+    mod = workarounds.separate_branch_symbols(mod)
+    mod = workarounds.lift_local_functions(mod)
+    mod = relax.backend.DispatchSampling()(mod)
+    mod = relax.backend.DispatchSortScan()(mod)
+    if schedule:
+        mod = transposes.absorb_transposes(mod)
+    mod = transform.LegalizeOps({"relax.nn.batch_norm": workarounds.legalize_batch_norm})(mod)
+    _check_legalised(mod)
+    # Views are made before fusing, so that the same tensors share storage as in TVM's own build.
+    mod = transform.RewriteDataflowReshape()(mod)
+    mod = fusion.merge_groups(transform.ToNonDataflow()(mod))
+    return fusion.fuse(mod) if schedule else mod
+
+
+def _check_legalised(mod: tvm.IRModule) -> None:
+    """`LegalizeOps` passes over what it cannot do, which would fail later for no clear reason."""
+    for var, function in bodies.relax_functions(mod):
+        for binding in bodies.all_bindings(function.body):
+            op = getattr(binding.value, "op", None)
+            if isinstance(op, tvm.ir.Op) and _needs_kernel(op):
+                types = ", ".join(str(arg.ty) for arg in binding.value.args)
+                raise ValueError(
+                    f"TVM has no kernel for {op.name}({types}) -> {binding.value.ty}, which is "
+                    f"`{binding.var.name}` in `{var.name_hint}`. If a shape or dtype there is "
+                    "unknown, state it with R.match_cast"
+                )
+
+
+def _needs_kernel(op: tvm.ir.Op) -> bool:
+    return op.get_attr("FLegalize") is not None and op.name != "relax.reshape"
+
+
+def _to_allocations(mod: tvm.IRModule) -> tvm.IRModule:
+    mod = transform.ToNonDataflow()(mod)
+    mod = transform.RemovePurityChecking()(mod)
+    mod = transform.CallTIRRewrite()(mod)
+    return workarounds.plan_memory(mod)
+
+
+def _to_builtins(mod: tvm.IRModule) -> tvm.IRModule:
+    mod = transform.LowerAllocTensor()(mod)
+    mod = transform.KillAfterLastUse()(mod)
+    mod = transform.LowerRuntimeBuiltin()(mod)
+    mod = transform.ComputePrimValue()(mod)
+    mod = transform.VMShapeLower()(mod)
+    return transform.AttachGlobalSymbol()(mod)
+
+
+def _count(mod: tvm.IRModule) -> tuple[int, int]:
+    """The calls of kernels, and the bytes that allocations of fixed size ask for."""
+    launches = total = 0
+    for _, function in bodies.relax_functions(mod):
+        for call in (binding.value for binding in bodies.all_bindings(function.body)):
+            if not isinstance(call, relax.Call):
+                continue
+            if isinstance(call.op, tvm.ir.GlobalVar):
+                launches += isinstance(mod[call.op], tirx.PrimFunc)
+            name = getattr(call.op, "name", "")
+            launches += name == "relax.vm.call_tir_dyn"
+            if name == "relax.memory.alloc_storage":
+                total += _elements(call.args[0])
+            elif name == "relax.builtin.alloc_tensor":
+                total += _elements(call.args[0]) * call.ty.dtype.dtype.itemsize
+    return launches, total
+
+
+def _elements(shape: relax.Expr) -> int:
+    total = 1
+    for size in getattr(shape, "values", [None]):
+        total *= int(size.value) if isinstance(size, tirx.IntImm) else 0
+    return total

@@ -1,0 +1,72 @@
+"""Gives each kernel of a module the best schedule that works on it, and says which that was."""
+
+import re
+
+import tvm
+from tvm import tirx
+from tvm.target import Target
+
+from relax_cse.backend import cpu, gpu, targets
+from relax_cse.backend.report import KernelReport
+from relax_cse.backend.stages import irregularity
+from relax_cse.ir.ffi import collect
+
+Outcome = tuple[tirx.PrimFunc, list[str], str]  # the kernel, its rules, and a note
+
+
+def schedule_kernels(
+    mod: tvm.IRModule, target: Target, enabled: bool
+) -> tuple[tvm.IRModule, list[KernelReport]]:
+    """A GPU runs nothing without threads, so it gets a basic schedule even if not `enabled`."""
+    result, reports = mod.clone(), []
+    for var, kernel in mod.functions_items():
+        if isinstance(kernel, tirx.PrimFunc):
+            own_target = kernel.attrs.get("target", target)
+            with own_target:
+                scheduled, rules, note = _schedule(kernel, own_target, enabled)
+            result[var] = scheduled.with_attr("tirx.is_scheduled", True) if rules else kernel
+            reports.append(KernelReport(str(var.name_hint), tuple(rules), note))
+    return result, reports
+
+
+def _schedule(kernel: tirx.PrimFunc, target: Target, enabled: bool) -> Outcome:
+    if kernel.attrs.get("tirx.is_scheduled") or gpu.has_threads(kernel):
+        return kernel, ["its own"], ""
+    if kernel.attrs.get("tirx.is_host_func") or not collect(kernel.body, tirx.BufferStore):
+        return kernel, [], "it has no loop over tensors"
+    if targets.is_gpu(target):
+        return _for_gpu(kernel, target, enabled)
+    if not enabled:
+        return kernel, [], "scheduling is off"
+    if target.kind.name != "llvm":
+        return kernel, [], f"there are no rules for the target {target.kind.name}"
+    return _for_cpu(kernel, target)
+
+
+def _for_cpu(kernel: tirx.PrimFunc, target: Target) -> Outcome:
+    if reason := irregularity(kernel):
+        return kernel, [], reason
+    note = ""
+    for tile in True, False:
+        try:
+            return *cpu.schedule(kernel, targets.registers(target), tile), note
+        except Exception as error:  # TVM's primitives refuse with errors of many types
+            note = _failure("tiling" if tile else "scheduling", error)
+    return kernel, [], note
+
+
+def _for_gpu(kernel: tirx.PrimFunc, target: Target, enabled: bool) -> Outcome:
+    notes = [reason] if (reason := irregularity(kernel)) else []
+    for name, attempt in gpu.attempts(kernel, target, enabled):
+        try:
+            if (scheduled := attempt()) is not None:
+                return scheduled, [name], "; ".join(notes)
+        except Exception as error:  # dlight's rules assert what they assume
+            notes.append(_failure(f"the {name} rule", error))
+    return kernel, [], "; ".join(notes)
+
+
+def _failure(what: str, error: Exception) -> str:
+    line = str(error).strip().partition("\n")[0]
+    summary = re.sub(r" \(0x.*", "", line)[:120]  # addresses would differ from run to run
+    return f"{what} failed: {summary or type(error).__name__}"

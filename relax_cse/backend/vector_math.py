@@ -1,0 +1,110 @@
+"""`exp`, `erf` and `tanh` for float32, in arithmetic that vector units have.
+
+LLVM calls the C library for these one element at a time. TVM's `fast_exp` and its kin do not, but
+they clamp their results and lose NaNs. These keep all special values, and are within 3 units in the
+last place.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tvm
+import tvm_ffi
+from tvm import tirx
+
+
+def with_vector_math(kernel: tirx.PrimFunc) -> tirx.PrimFunc:
+    return kernel.with_body(tvm_ffi.structural_map(kernel.body, (tvm.ir.Call, _expand)))
+
+
+def _expand(call: Any) -> Any:
+    name = getattr(call.op, "name", "")
+    if (name in _FUNCTIONS or name == "tirx.pow") and str(call.ty.dtype) == "float32":
+        if name != "tirx.pow":
+            return _let(call.args[0], _FUNCTIONS[name])
+        base, power = call.args
+        if isinstance(power, tirx.FloatImm) and power.value in (2, 3):
+            return _let(base, lambda x: x * x if power.value == 2 else x * x * x)
+    return call
+
+
+def _fit(function: Callable[[float], float], end: float, degree: int) -> list[float]:
+    """Coefficients, lowest first, of a polynomial that is close to `function` from 0 to `end`."""
+    series = np.polynomial.Chebyshev.interpolate(np.vectorize(function), degree, [0, end])
+    return [float(each) for each in series.convert(kind=np.polynomial.Polynomial).coef]
+
+
+_EXP = [1 / math.factorial(power) for power in range(8)]
+_ERF_NEAR = _fit(lambda square: math.erf(square**0.5) / square**0.5, 1, 6)
+_ERF_FAR = _fit(lambda excess: math.log(math.erfc(1 + excess)), 3, 8)
+_TANH_NEAR = _fit(lambda square: math.tanh(square**0.5) / square**0.5, 0.625**2, 5)
+# The first part has so few bits that its product with any exponent is exact.
+_LN2_HIGH = round(math.log(2) * 2**12) / 2**12
+_LN2_LOW = math.log(2) - _LN2_HIGH
+
+
+def _exp(x: Any) -> Any:
+    """`2**n * exp(r)`, where `r` is at most half of log 2."""
+    matters = x > -104.0  # any less rounds to zero, and CPUs are slow to underflow
+
+    def reduce(bounded: Any) -> Any:
+        # The offset makes truncation round to nearest.
+        nearest = (bounded * (1 / math.log(2)) + 256.5).astype("int32") - 256
+        return _let(nearest, lambda n: scale(bounded, n))
+
+    def scale(bounded: Any, n: Any) -> Any:
+        rest = bounded - n.astype("float32") * _LN2_HIGH - n.astype("float32") * _LN2_LOW
+        # In two halves, since 2**n alone may be out of range where the result is not.
+        return _polynomial(_EXP, rest) * _power_of_two(n >> 1) * _power_of_two(n - (n >> 1))
+
+    value = _let(tirx.Select(matters, tirx.min(x, _float(89)), _float(0)), reduce)
+    return tirx.Select(matters, value, tirx.Select(tirx.isnan(x), x, _float(0)))
+
+
+def _erf(x: Any) -> Any:
+    excess = tirx.min(tirx.abs(x), _float(4)) - 1.0
+    far = 1.0 - _let(_polynomial(_ERF_FAR, excess), _exp)
+    return _odd(x, 1, _ERF_NEAR, far)
+
+
+def _tanh(x: Any) -> Any:
+    far = 1.0 - 2.0 / (_let(tirx.min(tirx.abs(x), _float(10)) * 2.0, _exp) + 1.0)
+    return _odd(x, 0.625, _TANH_NEAR, far)
+
+
+def _sigmoid(x: Any) -> Any:
+    return 1.0 / (1.0 + _let(-x, _exp))
+
+
+def _odd(x: Any, limit: float, near: Sequence[float], far: Any) -> Any:
+    """An odd function that is `far` beyond `limit`. A NaN takes the polynomial, and stays one."""
+    signed = far * tirx.Select(x < 0.0, _float(-1), _float(1))
+    return tirx.Select(tirx.abs(x) >= _float(limit), signed, x * _polynomial(near, x * x))
+
+
+def _polynomial(coefficients: Sequence[float], argument: Any) -> Any:
+    def horner(x: Any) -> Any:
+        total = _float(coefficients[-1])
+        for coefficient in reversed(coefficients[:-1]):
+            total = total * x + _float(coefficient)
+        return total
+
+    return _let(argument, horner)
+
+
+def _power_of_two(n: Any) -> Any:
+    return tirx.reinterpret("float32", (n + 127) << 23)
+
+
+def _let(value: Any, body: Callable[[Any], Any]) -> Any:
+    var = tvm.ir.Var("t", value.ty)
+    return tirx.Let(var, value, body(var))
+
+
+def _float(value: float) -> Any:
+    return tirx.const(float(value), "float32")
+
+
+_FUNCTIONS = {"tirx.exp": _exp, "tirx.erf": _erf, "tirx.tanh": _tanh, "tirx.sigmoid": _sigmoid}

@@ -1,0 +1,115 @@
+"""Keeps well-formed programs away from faults in TVM's lowering."""
+
+from typing import Any
+
+import tvm
+from tvm import relax
+from tvm.relax import analysis
+
+from relax_cse.backend import bodies
+from relax_cse.ir.ffi import collect, handle
+
+
+def separate_branch_symbols(mod: tvm.IRModule) -> tvm.IRModule:
+    """Give fresh names to the sizes that a branch defines.
+
+    `VMShapeLower` takes the first `match_cast` of a symbol in the text to define it and all later
+    ones to check it, even if the first lies in a branch that has not run.
+    """
+    result = mod.clone()
+    for var, function in bodies.relax_functions(mod):
+        result[var] = _separate(function, frozenset())
+    return result
+
+
+def _separate(value: relax.Expr, defined: frozenset[int]) -> relax.Expr:
+    if isinstance(value, relax.Function):
+        defined = defined.union(*(_symbols(param.ty) for param in value.params))
+        return bodies.with_body(value, _separate_in(value.body, defined, rename=False))
+    if isinstance(value, relax.If):
+        branches = [
+            _separate_in(branch, defined, rename=True)
+            for branch in (value.true_branch, value.false_branch)
+        ]
+        return bodies.typed(relax.If(value.cond, *branches, value.span), value.ty)
+    return value
+
+
+def _separate_in(body: relax.SeqExpr, defined: frozenset[int], rename: bool) -> relax.SeqExpr:
+    own: dict[int, Any] = {}
+    blocks = []
+    for block in body.blocks:
+        bindings = []
+        for binding in block.bindings:
+            bindings.append(bodies.rebind(binding, _separate(binding.value, defined)))
+            if isinstance(binding, relax.MatchCast):
+                found = _symbols(binding.ty)
+                own |= {key: symbol for key, symbol in found.items() if key not in defined}
+                defined = defined.union(found)
+        blocks.append(type(block)(bindings))
+    fresh = {key: tvm.ir.Var(symbol.name, symbol.ty) for key, symbol in own.items() if rename}
+    return bodies.substitute(bodies.with_blocks(body, blocks), fresh)
+
+
+def _symbols(ty: Any) -> dict[int, Any]:
+    return {handle(symbol): symbol for symbol in analysis.definable_tir_vars_in_type(ty)}
+
+
+def lift_local_functions(mod: tvm.IRModule) -> tvm.IRModule:
+    """Make each local function global, since the virtual machine has no other kind."""
+    if not any(
+        isinstance(binding.value, relax.Function)
+        for _, function in bodies.relax_functions(mod)
+        for binding in bodies.all_bindings(function.body)
+    ):
+        return mod
+    mutator = _ClosurePreparer(mod)
+    prepared = mod.clone()
+    for var, function in bodies.relax_functions(mod):
+        prepared[var] = mutator.visit_expr(function)
+    return relax.transform.LambdaLift()(prepared)
+
+
+@relax.expr_functor.mutator
+class _ClosurePreparer(relax.PyExprMutator):  # type: ignore[misc]
+    """Spells out the sizes that `LambdaLift` would lose."""
+
+    def visit_var_binding_(self, binding: relax.VarBinding) -> None:
+        value = binding.value
+        if isinstance(value, relax.Function) and (sizes := analysis.free_symbolic_vars(value)):
+            # It captures variables but not sizes, so put those in a variable.
+            shape = self.builder_.emit(relax.ShapeExpr(sorted(sizes, key=lambda size: size.name)))
+            use = relax.BindingBlock([relax.VarBinding(relax.Var("sizes", shape.ty), shape)])
+            body = bodies.with_blocks(value.body, [use, *value.body.blocks])
+            binding = bodies.rebind(binding, bodies.with_body(value, body))
+        super().visit_var_binding_(binding)
+
+    def visit_call_(self, call: relax.Call) -> relax.Expr:
+        call = self.builder_.normalize(self.visit_expr_post_order(call))
+        callee = call.op.ty if isinstance(call.op, tvm.ir.Var) else None
+        if not isinstance(callee, relax.FuncType) or collect(call.ty, relax.FuncType):
+            return call
+        # A call's type leaves out the sizes that its callee captures, and later ops need them.
+        own = set().union(*map(_symbols, callee.params or ()))
+        ty = call.ty if own & bodies.uses(callee.ret) else callee.ret
+        return self.builder_.match_cast(self.builder_.emit(call), ty)
+
+
+def plan_memory(mod: tvm.IRModule) -> tvm.IRModule:
+    """Share storage between tensors, in the functions that have no branch.
+
+    `StaticPlanBlockMemory` hands storage that one branch allocates to the other, which crashes.
+    """
+    planned = relax.transform.StaticPlanBlockMemory()(mod)
+    for var, function in bodies.relax_functions(mod):
+        if any(isinstance(each.value, relax.If) for each in bodies.bindings(function.body)):
+            planned[var] = function
+    return planned
+
+
+def legalize_batch_norm(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
+    """TVM's rule fails on a negative axis."""
+    names = "epsilon", "center", "scale", "momentum", "training"
+    options = {name: getattr(call.attrs, name) for name in names}
+    axis = call.attrs.axis % call.args[0].ty.ndim
+    return builder.call_te(tvm.topi.nn.batch_norm, *call.args, axis=axis, **options)
