@@ -6,7 +6,7 @@ from tvm.relax import transform
 from tvm.target import Target
 
 import relax_cse.passes.cse
-from relax_cse.backend import bodies, fusion, targets, transposes, workarounds
+from relax_cse.backend import bodies, closures, fusion, targets, transposes, workarounds
 from relax_cse.backend.report import BuildReport
 from relax_cse.backend.scheduling import schedule_kernels
 
@@ -29,7 +29,7 @@ def lower(
 
 def _to_kernels(mod: tvm.IRModule, schedule: bool) -> tvm.IRModule:
     mod = workarounds.separate_branch_symbols(mod)
-    mod = workarounds.lift_local_functions(mod)
+    mod = closures.lift_local_functions(mod)
     mod = relax.backend.DispatchSampling()(mod)
     mod = relax.backend.DispatchSortScan()(mod)
     if schedule:

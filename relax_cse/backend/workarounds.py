@@ -7,7 +7,7 @@ from tvm import relax
 from tvm.relax import analysis
 
 from relax_cse.backend import bodies
-from relax_cse.ir.ffi import collect, handle
+from relax_cse.ir.ffi import handle
 
 
 def separate_branch_symbols(mod: tvm.IRModule) -> tvm.IRModule:
@@ -53,46 +53,6 @@ def _separate_in(body: relax.SeqExpr, defined: frozenset[int], rename: bool) -> 
 
 def _symbols(ty: Any) -> dict[int, Any]:
     return {handle(symbol): symbol for symbol in analysis.definable_tir_vars_in_type(ty)}
-
-
-def lift_local_functions(mod: tvm.IRModule) -> tvm.IRModule:
-    """Make each local function global, since the virtual machine has no other kind."""
-    if not any(
-        isinstance(binding.value, relax.Function)
-        for _, function in bodies.relax_functions(mod)
-        for binding in bodies.all_bindings(function.body)
-    ):
-        return mod
-    mutator = _ClosurePreparer(mod)
-    prepared = mod.clone()
-    for var, function in bodies.relax_functions(mod):
-        prepared[var] = mutator.visit_expr(function)
-    return relax.transform.LambdaLift()(prepared)
-
-
-@relax.expr_functor.mutator
-class _ClosurePreparer(relax.PyExprMutator):  # type: ignore[misc]
-    """Spells out the sizes that `LambdaLift` would lose."""
-
-    def visit_var_binding_(self, binding: relax.VarBinding) -> None:
-        value = binding.value
-        if isinstance(value, relax.Function) and (sizes := analysis.free_symbolic_vars(value)):
-            # It captures variables but not sizes, so put those in a variable.
-            shape = self.builder_.emit(relax.ShapeExpr(sorted(sizes, key=lambda size: size.name)))
-            use = relax.BindingBlock([relax.VarBinding(relax.Var("sizes", shape.ty), shape)])
-            body = bodies.with_blocks(value.body, [use, *value.body.blocks])
-            binding = bodies.rebind(binding, bodies.with_body(value, body))
-        super().visit_var_binding_(binding)
-
-    def visit_call_(self, call: relax.Call) -> relax.Expr:
-        call = self.builder_.normalize(self.visit_expr_post_order(call))
-        callee = call.op.ty if isinstance(call.op, tvm.ir.Var) else None
-        if not isinstance(callee, relax.FuncType) or collect(call.ty, relax.FuncType):
-            return call
-        # A call's type leaves out the sizes that its callee captures, and later ops need them.
-        own = set().union(*map(_symbols, callee.params or ()))
-        ty = call.ty if own & bodies.uses(callee.ret) else callee.ret
-        return self.builder_.match_cast(self.builder_.emit(call), ty)
 
 
 def plan_memory(mod: tvm.IRModule) -> tvm.IRModule:

@@ -151,6 +151,40 @@ CONTROL = {
                 return R.ones((n,), "float32") + which.astype("float32")
             return f(flag) * x
     """,
+    "a closure that calls another": """
+        def main(x: R.Tensor((n,), "float32"), flag: FLAG):
+            s = R.sin(x)
+            def f(which: FLAG) -> R.Tuple(R.Tensor((n,), "float32"), FLAG):
+                return (R.exp(s), which)
+            def g(which: FLAG) -> R.Tensor((n,), "float32"):
+                pair = f(which)
+                return pair[0] * x
+            return g(flag) + s
+    """,
+    "a closure chosen by a branch": """
+        def main(x: V, flag: FLAG):
+            s = R.sin(x)
+            def f(y: V) -> R.Tuple(V, V):
+                return (y + s, y)
+            def g(y: V) -> R.Tuple(V, V):
+                return (R.exp(y), y)
+            if flag:
+                chosen = f
+            else:
+                chosen = g
+            pair = chosen(x)
+            return pair[0] * pair[1]
+    """,
+    "a recursive closure": """
+        def main(x: V, count: R.Tensor((), "int32"), flag: FLAG):
+            def power(left: R.Tensor((), "int32"), total: V) -> V:
+                if R.less(left, R.const(6)):
+                    r = power(left + R.const(1), total * x)
+                else:
+                    r = total
+                return r
+            return R.sin(power(count, x))
+    """,
     "a read on each side of a write": """
         def main(x: V, flag: FLAG):
             with R.dataflow():
