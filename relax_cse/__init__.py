@@ -3,6 +3,9 @@
 from relax_cse import _versions  # noqa: F401  (checks TVM before anything relies on it)
 from relax_cse.analysis.facts import declare
 from relax_cse.analysis.reasons import Reason
+from relax_cse.backend.build import build
+from relax_cse.backend.equivalence import Comparison, check_equivalent
+from relax_cse.backend.report import BuildReport
 from relax_cse.ir.read import MAX_NESTING
 from relax_cse.passes.cse import EliminateCommonSubexpr
 from relax_cse.passes.dead_code import EliminateDeadCode
@@ -23,6 +26,8 @@ from relax_cse.pipeline.verify import Limits
 
 __all__ = [
     "MAX_NESTING",
+    "BuildReport",
+    "Comparison",
     "Decision",
     "ElideLayouts",
     "EliminateCommonSubexpr",
@@ -41,6 +46,8 @@ __all__ = [
     "Report",
     "ReportCollector",
     "ShareWork",
+    "build",
+    "check_equivalent",
     "declare",
     "optimize",
     "record_decisions",

@@ -3,7 +3,7 @@ import re
 
 import relax_cse
 
-LAYERS = ["ir", "analysis", "passes", "pipeline"]
+LAYERS = ["ir", "analysis", "passes", "pipeline", "backend"]
 
 
 def test_imports_go_one_way():

@@ -26,7 +26,7 @@ def build(
     mod: tvm.IRModule,
     target: targets.TargetLike = "llvm",
     *,
-    optimize: bool = True,
+    optimize: bool | tvm.transform.Pass = True,
     schedule: bool = True,
 ) -> Executable:
     """Compile a module, for `relax.VirtualMachine` to run or for `export_library` to save.
@@ -34,11 +34,11 @@ def build(
     Args:
         mod: A well-formed module. It is left as it is.
         target: `"llvm"` for this machine's CPU, `"cuda"` for its GPU, or any target of TVM's.
-        optimize: Whether to remove redundant work first.
+        optimize: Whether to apply `Optimize` first, or a pass to apply in its place.
         schedule: Whether to fuse kernels and give them vector instructions and threads.
     """
     check_module("mod", mod)
-    check_flags(optimize=optimize, schedule=schedule)
+    _check_options(optimize, schedule)
     resolved = targets.resolve(target)
     lowered, report = lower(mod, resolved, optimize=optimize, schedule=schedule)
     with resolved:
@@ -60,8 +60,14 @@ def check_flags(**flags: Any) -> None:
             raise TypeError(f"{label} must be True or False, not {flag!r}")
 
 
-def _pipeline(*, optimize: bool = True, schedule: bool = True) -> tvm.transform.Pass:
-    check_flags(optimize=optimize, schedule=schedule)
+def _check_options(optimize: Any, schedule: Any) -> None:
+    if not isinstance(optimize, bool | tvm.transform.Pass):
+        raise TypeError(f"optimize must be True, False or a pass, not {optimize!r}")
+    check_flags(schedule=schedule)
+
+
+def _pipeline(*, optimize: bool | tvm.transform.Pass = True, schedule: bool = True) -> tvm.transform.Pass:
+    _check_options(optimize, schedule)
 
     def run(mod: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
         current = Target.current(allow_none=True)

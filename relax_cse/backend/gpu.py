@@ -34,12 +34,12 @@ def attempts(kernel: tirx.PrimFunc, target: Target, tuned: bool) -> Iterator[tup
     yield "one thread", lambda: _checked(_on_one_thread(kernel), target)
 
 
-def has_threads(kernel: tirx.PrimFunc) -> bool:
+def has_threads(body: tirx.Stmt) -> bool:
     return any(
         node.kind == tirx.ForKind.THREAD_BINDING
         if isinstance(node, tirx.For)
         else node.attr_key == "thread_extent"
-        for node in collect(kernel.body, tirx.For, tirx.AttrStmt)
+        for node in collect(body, tirx.For, tirx.AttrStmt)
     )
 
 
@@ -59,6 +59,8 @@ def _apply(rule: dlight.ScheduleRule, kernel: tirx.PrimFunc, target: Target) -> 
 
 def _checked(kernel: tirx.PrimFunc, target: Target) -> tirx.PrimFunc:
     """A rule may give a kernel that only fails when lowered, or when launched."""
+    if isinstance(kernel.body, s_tir.SBlockRealize) and not all(map(has_threads, nests(kernel))):
+        raise ValueError("it left a stage on the host")  # which TVM would let through
     mod = tvm.IRModule({"main": kernel.with_attr("global_symbol", "main")})
     mod = tirx.transform.BindTarget(target.with_host(target.host or "llvm"))(mod)
     lower, _, _ = tirx.get_tir_pipeline("default")

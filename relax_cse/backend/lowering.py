@@ -5,18 +5,18 @@ from tvm import relax, tirx
 from tvm.relax import transform
 from tvm.target import Target
 
-import relax_cse.passes.cse
 from relax_cse.backend import bodies, closures, fusion, targets, transposes, workarounds
 from relax_cse.backend.report import BuildReport
 from relax_cse.backend.scheduling import schedule_kernels
+from relax_cse.pipeline.optimize import Optimize
 
 
 def lower(
-    mod: tvm.IRModule, target: Target, *, optimize: bool, schedule: bool
+    mod: tvm.IRModule, target: Target, *, optimize: bool | tvm.transform.Pass, schedule: bool
 ) -> tuple[tvm.IRModule, BuildReport]:
+    if optimize is not False:
+        mod = (Optimize() if optimize is True else optimize)(mod)
     with target:
-        if optimize:
-            mod = relax_cse.passes.cse.EliminateCommonSubexpr()(mod)
         mod = _to_kernels(mod, schedule)
         mod, kernels = schedule_kernels(mod, target, schedule)
         mod = _to_allocations(mod)
@@ -44,6 +44,11 @@ def _to_kernels(mod: tvm.IRModule, schedule: bool) -> tvm.IRModule:
 
 def _check_legalised(mod: tvm.IRModule) -> None:
     """`LegalizeOps` passes over what it cannot do, which would fail later for no clear reason."""
+    for var, function in mod.functions_items():
+        if isinstance(function, relax.Function) and "Codegen" in function.attrs:
+            raise ValueError(
+                f"`{var.name_hint}` is marked for another compiler. Apply RunCodegen first"
+            )
     for var, function in bodies.relax_functions(mod):
         for binding in bodies.all_bindings(function.body):
             op = getattr(binding.value, "op", None)

@@ -30,7 +30,7 @@ def schedule_kernels(
 
 
 def _schedule(kernel: tirx.PrimFunc, target: Target, enabled: bool) -> Outcome:
-    if kernel.attrs.get("tirx.is_scheduled") or gpu.has_threads(kernel):
+    if kernel.attrs.get("tirx.is_scheduled") or gpu.has_threads(kernel.body):
         return kernel, ["its own"], ""
     if kernel.attrs.get("tirx.is_host_func") or not collect(kernel.body, tirx.BufferStore):
         return kernel, [], "it has no loop over tensors"

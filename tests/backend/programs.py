@@ -216,4 +216,17 @@ CONTROL = {
                 R.output(result)
             return result
     """,
+    "a row written into a cache": """
+        @T.prim_func(private=True, s_tir=True)
+        def add_row(A: T.Buffer((5, 300), "float32"), B: T.Buffer((1, 300), "float32")):
+            for i, j in T.grid(1, 300):
+                with T.sblock("row"):
+                    vi, vj = T.axis.remap("SS", [i, j])
+                    A[vi + 2, vj] = A[vi + 2, vj] + B[vi, vj]
+
+        def main(cache: R.Tensor((5, 300), "float32"), row: R.Tensor((1, 300), "float32"), _: FLAG):
+            return R.call_tir_inplace(
+                Module.add_row, (cache, row), [0], out_ty=R.Tensor((5, 300), "float32")
+            )
+    """,
 }

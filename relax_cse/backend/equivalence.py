@@ -1,0 +1,211 @@
+"""Runs two modules on the same inputs, and reports the first difference."""
+
+import contextlib
+import math
+from collections import defaultdict
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import tvm
+from tvm import relax
+from tvm.target import Target
+
+from relax_cse.backend import outcomes
+from relax_cse.backend.build import build, check_flags, check_module
+from relax_cse.backend.inputs import Case, UnknownTypeError, generate, symbols
+from relax_cse.backend.isolation import ChildError, isolated
+from relax_cse.backend.outcomes import Outcome
+
+Inputs = Sequence[Any] | Mapping[str, Sequence[Any]]
+Plan = list[tuple[str, Case]]  # calls, in order
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The finding of `check_equivalent`. It is true only if the verdict is "equal"."""
+
+    verdict: Literal["equal", "different", "inconclusive", "failed"]
+    explanation: str
+    function: str | None = None  # that the finding concerns
+    inputs: tuple[Any, ...] | None = field(default=None, repr=False, compare=False)
+
+    def __bool__(self) -> bool:
+        return self.verdict == "equal"
+
+    def __str__(self) -> str:
+        place = f" in `{self.function}`" if self.function else ""
+        return f"{self.verdict}{place}: {self.explanation}"
+
+
+def check_equivalent(
+    before: tvm.IRModule,
+    after: tvm.IRModule,
+    inputs: Inputs | None = None,
+    *,
+    rtol: float = 0.0,
+    atol: float = 0.0,
+    seed: int = 0,
+    sizes: Mapping[str, int] | None = None,
+    schedule: bool = False,
+    timeout: float = 600.0,
+) -> Comparison:
+    """Build both modules alike for this CPU, and compare every public function of `before`.
+
+    Args:
+        inputs: The arguments of `main`, or a dict of arguments by function. A function that has
+            none is run on seeded ones.
+        rtol, atol: As for `numpy.isclose`, for floats. If both are 0, the bits must be the same.
+        seed: For the arguments that are generated.
+        sizes: Values for symbolic sizes, by name, in the arguments that are generated.
+        schedule: As for `build`. It runs large models faster, but fusing may change last bits.
+        timeout: The seconds that one build or one call may take.
+    """
+    check_module("before", before)
+    check_module("after", after)
+    check_flags(schedule=schedule)
+    _check_numbers(rtol=rtol, atol=atol, seed=seed, timeout=timeout)
+    names = _public(before)
+    if not names:
+        raise ValueError("before has no public Relax function to run")
+    given = _given(before, names, inputs)
+    _check_sizes(before, names, sizes or {})
+    for name in names:
+        if name not in _public(after):
+            return Comparison("different", "`after` has no such public function", name)
+
+    plan: Plan = []
+    doubts = []
+    for name in names:
+        try:
+            cases = [given[name]] if name in given else [*generate(before, name, seed, sizes or {})]
+            plan += [(name, case) for case in cases]
+        except UnknownTypeError as error:
+            doubts.append(Comparison("inconclusive", f"{error}; pass `inputs`", name))
+    result = _Check(plan, rtol, atol, schedule, timeout).run(before, after)
+    return doubts[0] if result and doubts else result
+
+
+@dataclass
+class _Check:
+    plan: Plan
+    rtol: float
+    atol: float
+    schedule: bool
+    timeout: float
+
+    def run(self, before: tvm.IRModule, after: tvm.IRModule) -> Comparison:
+        runs: list[list[Outcome]] = []
+        for label, mod in ("before", before), ("after", after):
+            done: list[Outcome] = []
+            try:
+                with contextlib.closing(self._outcomes(mod)) as results:
+                    for outcome in results:
+                        done.append(outcome)
+                        if runs and self._difference(runs[0][len(done) - 1], outcome):
+                            break
+            except _BuildError as error:
+                return Comparison("failed", f"building `{label}` {error}")
+            except ChildError as error:
+                return self._at(len(done), "failed", f"`{label}` {error}")
+            runs.append(done)
+        for index, (old, new) in enumerate(zip(*runs, strict=False)):
+            if found := self._difference(old, new):
+                return self._blame(before, index, old, found)
+        return self._weigh(runs[0])
+
+    def _outcomes(self, mod: tvm.IRModule) -> Generator[Outcome, None, None]:
+        def job() -> Iterator[Any]:
+            # A generic CPU has no fused multiply-add, whose use would depend on the kernel.
+            target = "llvm" if self.schedule else Target("llvm")
+            executable = build(mod, target, optimize=False, schedule=self.schedule)
+            machine = relax.VirtualMachine(executable, tvm.cpu())
+            yield None
+            for name, case in self.plan:
+                yield outcomes.call(machine[name], case.arguments)
+
+        results = isolated(job, self.timeout)
+        try:
+            next(results)
+        except ChildError as error:
+            raise _BuildError(error) from None
+        yield from results
+
+    def _difference(self, old: Outcome, new: Outcome) -> str | None:
+        return outcomes.difference(old, new, self.rtol, self.atol)
+
+    def _blame(self, before: tvm.IRModule, index: int, old: Outcome, found: str) -> Comparison:
+        """A difference counts only if `before` agrees with itself."""
+        with contextlib.suppress(ChildError), contextlib.closing(self._outcomes(before)) as results:
+            again = next(outcome for count, outcome in enumerate(results) if count == index)
+            if self._difference(old, again):
+                return self._at(index, "inconclusive", "`before` differs from one run to the next")
+        return self._at(index, "different", found)
+
+    def _weigh(self, results: list[Outcome]) -> Comparison:
+        """Each setting of a function's flags must have shown each result in at least one call."""
+        groups = defaultdict(list)
+        for index, (name, case) in enumerate(self.plan):
+            groups[name, case.flags].append(index)
+        for indices in groups.values():
+            returned = [results[index] for index in indices if results[index].error is None]
+            if not returned:
+                error = results[indices[0]].error
+                return self._at(indices[0], "inconclusive", f"both modules raised {error}")
+            first, *others = map(outcomes.blind_spots, returned)
+            for path, reason in first.items():
+                if all(path in spots for spots in others):
+                    return self._at(indices[0], "inconclusive", reason)
+        how = "within the tolerance" if self.rtol or self.atol else "bit for bit"
+        calls = sum(result.error is None for result in results)
+        names = ", ".join(f"`{name}`" for name in dict(self.plan))
+        return Comparison("equal", f"{how}, in {calls} call{'s' * (calls != 1)} of {names}")
+
+    def _at(self, index: int, verdict: Any, explanation: str) -> Comparison:
+        name, case = self.plan[min(index, len(self.plan) - 1)]
+        flags = f"with the flags {list(case.flags)}, " if case.flags else ""
+        return Comparison(verdict, flags + explanation, name, case.arguments)
+
+
+class _BuildError(ChildError):
+    pass
+
+
+def _public(mod: tvm.IRModule) -> list[str]:
+    return [
+        str(var.name_hint)
+        for var, function in mod.functions_items()
+        if isinstance(function, relax.Function) and "global_symbol" in function.attrs
+    ]
+
+
+def _given(mod: tvm.IRModule, names: list[str], inputs: Inputs | None) -> dict[str, Case]:
+    if inputs is None:
+        return {}
+    by_name = inputs if isinstance(inputs, Mapping) else {"main" if names[1:] else names[0]: inputs}
+    for name, arguments in by_name.items():
+        if name not in names:
+            raise ValueError(f"inputs are for `{name}`, but the public functions are {names}")
+        if not isinstance(arguments, list | tuple):
+            raise TypeError(f"the inputs of `{name}` must be a list, not {type(arguments).__name__}")
+        if len(arguments) != (count := len(mod[name].params)):
+            raise ValueError(f"`{name}` takes {count} arguments, but inputs has {len(arguments)}")
+    return {name: Case(tuple(arguments)) for name, arguments in by_name.items()}
+
+
+def _check_sizes(mod: tvm.IRModule, names: list[str], sizes: Mapping[str, int]) -> None:
+    if not isinstance(sizes, Mapping) or any(type(n) is not int or n < 0 for n in sizes.values()):
+        raise TypeError(f"sizes must map names to integers from 0 up, not {sizes!r}")
+    known = sorted({str(symbol.name) for name in names for symbol in symbols(mod[name])})
+    if unknown := sorted(sizes.keys() - set(known)):
+        raise ValueError(f"sizes has {unknown}, but the symbolic sizes of parameters are {known}")
+
+
+def _check_numbers(**numbers: Any) -> None:
+    for label, number in numbers.items():
+        kinds = int if label == "seed" else int | float
+        if isinstance(number, bool) or not isinstance(number, kinds):
+            kind = "an integer" if label == "seed" else "a number"
+            raise TypeError(f"{label} must be {kind}, not {number!r}")
+        if not 0 <= number < math.inf:
+            raise ValueError(f"{label} must be finite and not negative, not {number!r}")

@@ -1,0 +1,113 @@
+"""CUDA builds: as far as source everywhere, to PTX with nvcc, and against the CPU with a device."""
+
+import shutil
+
+import pytest
+import tvm
+import tvm.support.nvcc
+from tvm import relax
+from tvm.target import Target
+
+from relax_cse import build
+from relax_cse.backend import gpu
+from tests.backend.programs import CONTROL, KERNELS, arguments, assert_close, expression, run
+from tests.support.script import module
+
+SM_90 = {"kind": "cuda", "arch": "sm_90"}
+needs_device = pytest.mark.skipif(not tvm.cuda().exist, reason="no CUDA device")
+
+
+def training_step():
+    loss = expression("R.mean(R.nn.softmax(R.matmul(R.tanh(R.matmul(a, b)), c)) * a)", *["16 16"] * 3)
+    adjoint = relax.transform.Gradient("main")(loss)["main_adjoint"]
+    return tvm.IRModule({"main": adjoint.with_attr("global_symbol", "main")})
+
+
+def program(name):
+    if name == "training step":
+        return training_step()
+    return module(CONTROL[name]) if name in CONTROL else expression(*KERNELS[name][1:])
+
+
+def source(built):
+    return built.mod.imports[0].imports[0].inspect_source()
+
+
+@pytest.mark.parametrize(
+    ("name", "rule"),
+    [
+        ("symbolic rows", "matmul"),
+        ("matrix by vector", "gemv"),
+        ("column sums", "reduction"),
+        ("softmax", "general reduction"),
+        ("mask", "fallback"),
+        ("a row written into a cache", "in place"),
+        ("a write whose result is unused", "one thread"),
+    ],
+)
+def test_rule(name, rule):
+    built = build(program(name), SM_90)
+    assert (rule,) in [kernel.rules for kernel in built.report.kernels]
+    assert not built.report.unscheduled
+    assert "__global__" in source(built)
+
+
+def test_a_rule_that_fails_gives_way():
+    (kernel,) = build(program("mean of all"), SM_90).report.kernels
+    assert kernel.rules == ("general reduction",)
+    assert kernel.note.startswith("the reduction rule failed")
+
+
+def test_a_rule_that_binds_no_threads_gives_way(monkeypatch):
+    class Idle:
+        def apply(self, kernel, *_):
+            return tvm.s_tir.Schedule(kernel)
+
+    monkeypatch.setitem(gpu._RULES, "matmul", Idle)
+    (kernel,) = build(program("mask"), SM_90).report.kernels
+    assert kernel.rules == ("fallback",)
+    assert kernel.note == "the matmul rule failed: it left a stage on the host"
+
+
+def test_without_scheduling_kernels_still_get_threads():
+    report = build(program("epilogue"), SM_90, schedule=False).report
+    assert {kernel.rules for kernel in report.kernels} == {("fallback",)}
+
+
+def test_exports(tmp_path):
+    build(program("storage in both branches"), SM_90).export_library(str(tmp_path / "gpu.so"))
+    assert b"fused_tir_sin_tir_exp_sum_kernel" in (tmp_path / "gpu.so").read_bytes()
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="no nvcc")
+@pytest.mark.parametrize("name", ["training step", "a row written into a cache"])
+def test_compiles_to_ptx(name):
+    code = source(build(program(name), SM_90))
+    with Target(SM_90):
+        ptx = tvm.support.nvcc.compile_cuda(code, target_format="ptx", compiler="nvcc")
+    assert b".target sm_90" in ptx
+    assert b".entry" in ptx
+
+
+@pytest.mark.parametrize(("kind", "word"), [("opencl", "__kernel"), ("metal", "kernel void")])
+def test_other_gpus_pass_through(kind, word):
+    assert word in source(build(program("softmax"), kind))
+
+
+@pytest.mark.skipif(tvm.cuda().exist, reason="there is a CUDA device")
+@pytest.mark.parametrize("target", ["cuda", {"kind": "cuda"}])
+def test_a_missing_device(target):
+    with pytest.raises(RuntimeError, match=r"no CUDA device.*arch"):
+        build(program("mask"), target)
+
+
+@needs_device
+@pytest.mark.parametrize("schedule", [True, False])
+@pytest.mark.parametrize("name", [*KERNELS, *CONTROL, "training step"])
+def test_against_the_cpu(name, schedule):
+    mod = program(name)
+    on_gpu = build(mod, "cuda", schedule=schedule)
+    on_cpu = build(mod, optimize=False, schedule=False)
+    for flag, n, m in (True, 37, 70), (False, 1, 3):
+        arrays = arguments(mod, flag, n=n, m=m)
+        assert_close(run(on_gpu, arrays, tvm.cuda()), run(on_cpu, arrays))
