@@ -110,7 +110,7 @@ def _tile(
     panels, tiles, summed, rows = [], [], [], []
     for axis, loop in zip(stage.axes, sch.get_loops(block), strict=True):
         if axis.same_as(tile.columns):
-            loop, columns = sch.split(loop, [None, tile.width])
+            loop, vectors, lanes = sch.split(loop, [None, tile.vectors, tile.lanes])
         elif axis.same_as(tile.rows):
             loop, *rows = sch.split(loop, [None, tile.height])
         if axis.iter_type == tirx.IterVar.CommReduce:
@@ -119,10 +119,10 @@ def _tile(
             (panels if mentions(tile.wide.indices, axis) else tiles).append(loop)
     if not tiles:
         tiles = [sch.add_unit_loop(summed[0])]
-    sch.reorder(*panels, *tiles, *summed, *rows, columns)
-    for loop in rows:
+    sch.reorder(*panels, *tiles, *summed, *rows, vectors, lanes)
+    for loop in *rows, vectors:
         sch.unroll(loop)
-    sch.vectorize(columns)
+    sch.vectorize(lanes)
     return panels, tiles, summed[0]
 
 

@@ -79,24 +79,26 @@ class _Runs:
                 continue
             name, inputs, outputs = self._taken[handle(run[0].var)]
             function = self.mod[name]
-            inner = map(handle, [*function.params, *function.body.body.fields])
+            inner = map(handle, [*function.params[:-1], *function.body.body.fields])
             outer = dict(zip(inner, inputs + outputs, strict=True))
             blocks += [bodies.substitute(block, outer) for block in function.body.blocks]
         return blocks
 
     def _add_function(self, run: list[Any], used: dict[int, Any], needed: set[int]) -> None:
         own = {handle(binding.var): binding.var for binding in run}
-        inputs = [var for key, var in used.items() if key not in own]
+        outer = [var for key, var in used.items() if key not in own]
+        inputs = [var for var in outer if not isinstance(var.ty, tvm.ir.PrimType)]
+        sizes = [var for var in outer if isinstance(var.ty, tvm.ir.PrimType)]
         outputs = [var for key, var in own.items() if key in needed or key not in used]
         fresh = {key: relax.DataflowVar(var.name, var.ty) for key, var in own.items()}
         for var in inputs + outputs:
-            is_size = isinstance(var.ty, tvm.ir.PrimType)
-            fresh[handle(var)] = var if is_size else relax.Var(var.name, var.ty)
+            fresh[handle(var)] = relax.Var(var.name, var.ty)
         result = relax.Tuple([fresh[handle(var)] for var in outputs])
         block = bodies.substitute(relax.DataflowBlock(run), fresh)
         body = bodies.typed(relax.SeqExpr([block], result), result.ty)
         name = f"relax_cse.run{len(self._taken)}"
-        self.mod[name] = relax.Function([fresh[handle(var)] for var in inputs], body)
+        params = [fresh[handle(var)] for var in inputs]
+        self.mod[name] = relax.Function([*params, relax.Var("sizes", relax.ShapeType(sizes))], body)
         self._taken[handle(run[0].var)] = name, inputs, outputs
 
     def _split(self, body: relax.SeqExpr) -> list[tuple[bool, list[Any]]]:
@@ -107,6 +109,9 @@ class _Runs:
         value = binding.value
         if not isinstance(binding, relax.VarBinding) or not isinstance(value, relax.Call):
             return False
+        scalars = [var.ty for var in collect(value, tvm.ir.Var) if type(var.ty) is tvm.ir.PrimType]
+        if any(str(ty.dtype) != "int64" for ty in scalars):
+            return False  # only sizes can be passed to a fused group
         op = getattr(value.op, "name", None)
         if op == "relax.call_tir":
             kernel, inputs = value.args[:2]

@@ -52,7 +52,8 @@ def _accumulate(sch: s_tir.Schedule, block: Any, registers: Registers) -> None:
     width = _width(extent, lanes(stage, registers))
     outer, inner = sch.split(spatial[-1], [None, width])
     sch.reorder(*spatial[:-1], outer, *reduced, inner)
-    if width > 1 and _has_vector_form(stage):
+    # LLVM keeps sums in registers only if their number is a power of two.
+    if width > 1 and width.bit_count() == 1 and _has_vector_form(stage):
         sch.vectorize(inner)
     parallelize(sch, [*spatial[:-1], outer], stage)
     sch.decompose_reduction(block, reduced[0])
@@ -125,10 +126,11 @@ def static_extent(sch: s_tir.Schedule, loop: Any) -> int | None:
 
 
 def _width(extent: int | None, full: int) -> int:
-    """A whole vector, unless the loop is shorter or most of a vector divides it."""
+    """A whole vector, unless only a half or a quarter of one divides the loop."""
     if extent is None:
         return full
-    return next((w for w in range(full, full // 4, -1) if extent % w == 0), min(extent, full))
+    divisors = [part for part in (full, full // 2, full // 4) if part > 1 and extent % part == 0]
+    return divisors[0] if divisors else min(extent, full)
 
 
 def _has_vector_form(stage: Stage) -> bool:

@@ -27,8 +27,13 @@ class Tile:
     tall: Any
     columns: Any  # an axis that only `wide` has
     rows: Any  # an axis that only `tall` has, if there is one
-    width: int
+    lanes: int  # a power of two, since LLVM keeps no other vector in registers
+    vectors: int
     height: int
+
+    @property
+    def width(self) -> int:
+        return self.lanes * self.vectors
 
     @property
     def pads_columns(self) -> bool:
@@ -87,28 +92,28 @@ def _candidates(stage: Stage, wide: Any, tall: Any, full: int, registers: int) -
         return  # each element is used once, so packing it would cost more than the sum
     can_pad = _are_plain(wide, tall)
     heights = range(1, 2 if rows is None else _MAX_ROWS + 1)
-    for width, height in itertools.product(range(1, _MAX_VECTORS * full + 1), heights):
-        vectors = -(-width // full)
+    powers = [1 << power for power in range(full.bit_length())]
+    for width, vectors, height in itertools.product(powers, range(1, _MAX_VECTORS + 1), heights):
         if vectors * (height + 1) + 1 > registers:
             continue
-        tile = Tile(wide, tall, columns, rows, width, height)
-        if tile.pads_columns and (width % full or not can_pad):
-            continue
-        if can_pad or not tile.pads_rows or size(rows) is None:
+        tile = Tile(wide, tall, columns, rows, width, vectors, height)
+        if can_pad or not (tile.pads_columns or (tile.pads_rows and size(rows) is not None)):
             yield tile
 
 
 def _cycles(stage: Stage, tile: Tile, full: int) -> float:
     """A rough cost for each result: its share of the sums, the packing and the writing back."""
-    vectors = -(-tile.width // full)
+    vectors = tile.vectors
     step = max(vectors * tile.height, vectors * 2 + tile.height, _IN_FLIGHT) / 2
     step += (vectors + tile.height) / 8  # loads are not quite free
-    step *= 1 if tile.width % full == 0 else 1.2
     waste = _waste(tile.columns, tile.width) * _waste(tile.rows, tile.height)
     depth = volume(stage.reduced)
     cycles = depth * waste * step / (tile.width * tile.height)
+    reuse = volume(axis for axis in stage.spatial if not mentions(tile.wide.indices, axis))
     if tile.is_strided:
-        cycles += depth / volume(a for a in stage.spatial if not mentions(tile.wide.indices, a))
+        cycles += depth / reuse
+    if tile.pads_columns:
+        cycles += 1 + depth / (reuse * 4)
     if tile.pads_rows:
         cycles += depth / (tile.width * full)
     return cycles + (0 if _runs_along(stage.stores[0], tile.columns) else 1)
