@@ -8,21 +8,27 @@
 
 from typing import Any
 
+import tvm
+import tvm_ffi
 from tvm import s_tir, tirx
 
 from relax_cse.backend import loops
+from relax_cse.backend.bodies import substitute
 from relax_cse.backend.stages import Stage, mentions, volume
 from relax_cse.backend.targets import Registers
 from relax_cse.backend.tiles import Tile, factors
+from relax_cse.ir.ffi import handle
 
 # With fewer panels than this, threads share the rows of a panel too.
 _PANELS = 4
 # A panel that so many tiles read is worth copying to where it is contiguous.
 _REUSE = 8
+_SUMS = "local"  # the scope of a tile, and of nothing else in a regular kernel
+_IF = "prim.if_then_else"
 
 
 def contraction(
-    sch: s_tir.Schedule, block: Any, tile: Tile, epilogue: Any, registers: Registers
+    sch: s_tir.Schedule, block: Any, tile: Tile, epilogue: Any, registers: Registers, threads: bool
 ) -> None:
     """`epilogue` is the elementwise block that alone reads the result, or None."""
     stage = Stage(sch.get(block))
@@ -41,18 +47,17 @@ def contraction(
         pack = sch.cache_read(block, operand(wide=True), "global")
     if pack is not None:
         _put_last(sch, block, ("read", operand(wide=True)), tile.wide, tile.columns)
+    if padded_rows is not None:
+        sch.compute_inline(padded_rows)  # see `with_clamped_rows`
     if write_back is not None and epilogue is not None:
         sch.compute_inline(write_back)
     write_back = epilogue or write_back or sch.cache_write(block, 0, "global")
-    sch.set_scope(block, 0, "local")
+    sch.set_scope(block, 0, _SUMS)
     _put_last(sch, block, ("write", 0), stage.stores[0], tile.columns)
 
     panels, tiles, summed = _tile(sch, block, stage, tile)
     sch.reverse_compute_at(write_back, tiles[-1], preserve_unit_loops=True)
     _vectorize_copy(sch, write_back, registers)
-    if padded_rows is not None:
-        sch.compute_at(padded_rows, tiles[-1], preserve_unit_loops=True)
-        _vectorize_copy(sch, padded_rows, registers)
     if pack is not None and panel_count >= _PANELS:
         sch.compute_at(pack, panels[-1], preserve_unit_loops=True)
         _pack_in_vectors(sch, pack, tile, registers)
@@ -61,9 +66,28 @@ def contraction(
         if pack is not None:
             _pack_in_vectors(sch, pack, tile, registers)
         shared = panels + tiles
-    if loops.is_worth_threads(stage):
+    if threads:
         sch.parallel(sch.fuse(*shared))
     sch.decompose_reduction(block, summed)
+
+
+def with_clamped_rows(kernel: tirx.PrimFunc) -> tirx.PrimFunc:
+    """Let the rows beyond the last repeat it, where `pad_einsum` has them read zero.
+
+    Their sums are thrown away either way, and this takes a branch out of the innermost loop.
+    """
+
+    def clamp(call: Any) -> Any:
+        if getattr(call.op, "name", "") != _IF or not isinstance(call.args[0], tirx.LT):
+            return call
+        row, count, load = call.args[0].a, call.args[0].b, call.args[1]
+        return substitute(load, {handle(row): tirx.min(row, count - 1)})
+
+    def in_sums(store: Any) -> Any:
+        is_sum = store.buffer.scope() == _SUMS
+        return tvm_ffi.structural_map(store, (tvm.ir.Call, clamp)) if is_sum else store
+
+    return kernel.with_body(tvm_ffi.structural_map(kernel.body, (tirx.BufferStore, in_sums)))
 
 
 def _pad(

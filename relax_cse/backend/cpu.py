@@ -7,8 +7,8 @@ from tvm import s_tir, tirx
 from tvm.s_tir import dlight
 
 from relax_cse.backend import loops, tiles
-from relax_cse.backend.contraction import contraction
-from relax_cse.backend.stages import Stage, mentions, size
+from relax_cse.backend.contraction import contraction, with_clamped_rows
+from relax_cse.backend.stages import Stage, mentions, size, volume
 from relax_cse.backend.targets import Registers
 from relax_cse.backend.vector_math import with_vector_math
 from relax_cse.ir.ffi import collect, handle, structural_equal
@@ -28,21 +28,23 @@ def schedule(
     for block in blocks:
         if not sch.get_loops(block):
             sch.add_unit_loop(block)  # `rfactor` fails beside a block that has no loop
+    largest = max(volume(Stage(sch.get(block)).axes) for block in blocks)
     rules = []
     while blocks:
         block = blocks.pop(0)
         stage = Stage(sch.get(block))
+        threads = loops.is_worth_threads(stage, largest)
         if tile and (chosen := tiles.choose(stage, registers)):
             epilogue = blocks.pop(0) if blocks and _is_epilogue(sch, block, blocks[0]) else None
-            contraction(sch, block, chosen, epilogue, registers)
+            contraction(sch, block, chosen, epilogue, registers, threads)
             rules.append("convolution" if chosen.slides else "matmul")
         elif stage.reduced:
-            loops.reduction(sch, block, registers)
+            loops.reduction(sch, block, registers, threads)
             rules.append("reduction")
         else:
-            loops.elementwise(sch, block, registers)
+            loops.elementwise(sch, block, registers, threads)
             rules.append("elementwise")
-    return with_vector_math(sch.mod["main"]), rules
+    return with_vector_math(with_clamped_rows(sch.mod["main"])), rules
 
 
 def _inline(sch: s_tir.Schedule, blocks: list[Any], has_tile: bool) -> list[Any]:

@@ -1,5 +1,6 @@
 """The CPU rules for elementwise stages and for reductions."""
 
+import re
 from typing import Any
 
 import tvm
@@ -13,27 +14,29 @@ from relax_cse.ir.ffi import collect
 _WORTH_THREADS = 1 << 15
 # Enough iterations for any number of threads to get nearly equal shares.
 _TASKS = 256
+_SOFTMAX_MAXIMUM = re.compile(r"T_softmax_maxelem\d*$")
 _VECTOR_DTYPES = {"float32", "float64", "int32", "int64"}
 
 
-def elementwise(sch: s_tir.Schedule, block: Any, registers: Registers) -> None:
-    stage = Stage(sch.get(block))
+def elementwise(sch: s_tir.Schedule, block: Any, registers: Registers, threads: bool) -> None:
     if loops := list(sch.get_loops(block)):
-        outer = loops[:-1] + vectorize(sch, loops[-1], stage, registers)
-        parallelize(sch, outer, stage)
+        outer = loops[:-1] + vectorize(sch, loops[-1], Stage(sch.get(block)), registers)
+        if threads:
+            _parallelize(sch, outer)
 
 
-def reduction(sch: s_tir.Schedule, block: Any, registers: Registers) -> None:
+def reduction(sch: s_tir.Schedule, block: Any, registers: Registers, threads: bool) -> None:
     """Each vector lane accumulates one result, so the loops that reduce go outside the lanes."""
-    if _is_long_sum(Stage(sch.get(block)), registers):
-        # Lanes along a row keep partial sums, which a second and much smaller stage adds up.
-        stage = Stage(sch.get(block))
+    stage = Stage(sch.get(block))
+    if _has_long_rows(stage, registers):
+        # Lanes along a row keep partial results, which a second and smaller stage combines.
         _, lane = sch.split(sch.get_loops(block)[-1], [None, lanes(stage, registers)])
-        _accumulate(sch, sch.rfactor(lane, len(stage.stores[0].indices)), registers)
-    _accumulate(sch, block, registers)
+        _accumulate(sch, sch.rfactor(lane, len(stage.stores[0].indices)), registers, threads)
+        threads = threads and _work(Stage(sch.get(block))) >= _WORTH_THREADS
+    _accumulate(sch, block, registers, threads)
 
 
-def _accumulate(sch: s_tir.Schedule, block: Any, registers: Registers) -> None:
+def _accumulate(sch: s_tir.Schedule, block: Any, registers: Registers, threads: bool) -> None:
     stage = Stage(sch.get(block))
     loops = sch.get_loops(block)
     values = _binding_values(sch, block)
@@ -55,7 +58,8 @@ def _accumulate(sch: s_tir.Schedule, block: Any, registers: Registers) -> None:
     # LLVM keeps sums in registers only if their number is a power of two.
     if width > 1 and width.bit_count() == 1 and _has_vector_form(stage):
         sch.vectorize(inner)
-    parallelize(sch, [*spatial[:-1], outer], stage)
+    if threads:
+        _parallelize(sch, [*spatial[:-1], outer])
     sch.decompose_reduction(block, reduced[0])
 
 
@@ -63,10 +67,13 @@ def _binding_values(sch: s_tir.Schedule, block: Any) -> list[Any]:
     return list(sch.get(sch.get_loops(block)[-1]).body.iter_values) if sch.get_loops(block) else []
 
 
-def _is_long_sum(stage: Stage, registers: Registers) -> bool:
-    """Whether the stage adds up whole vectors' worth of elements that lie side by side."""
+def _has_long_rows(stage: Stage, registers: Registers) -> bool:
+    """Whether the stage combines whole vectors' worth of adjacent elements, in any order."""
     body, axis, width = stage.block.body, stage.axes[-1], lanes(stage, registers)
-    if not isinstance(body, tirx.BufferStore) or not isinstance(body.value, tirx.Add):
+    if not isinstance(body, tirx.BufferStore):
+        return False
+    # The order decides whether a maximum is NaN. But a NaN spoils its row of a softmax either way.
+    if not isinstance(body.value, tirx.Add) and not _SOFTMAX_MAXIMUM.match(stage.block.name_hint):
         return False
     extent = size(axis) or 0
     along = [load for load in stage.loads if mentions(load.indices, axis)]
@@ -95,10 +102,8 @@ def vectorize(sch: s_tir.Schedule, loop: Any, stage: Stage, registers: Registers
     return [outer]
 
 
-def parallelize(sch: s_tir.Schedule, loops: list[Any], stage: Stage) -> None:
-    """Share the outermost of `loops` between threads, if the stage has work enough."""
-    if not is_worth_threads(stage):
-        return
+def _parallelize(sch: s_tir.Schedule, loops: list[Any]) -> None:
+    """Share the outermost of `loops` between threads."""
     count, tasks = 0, 1
     # Fusing the innermost loop would put a division into each of its iterations.
     while count < len(loops) and tasks < (_TASKS if count < len(loops) - 1 else 2):
@@ -108,11 +113,15 @@ def parallelize(sch: s_tir.Schedule, loops: list[Any], stage: Stage) -> None:
         sch.parallel(sch.fuse(*loops[:count]))
 
 
-def is_worth_threads(stage: Stage) -> bool:
-    if any(size(axis) is None for axis in stage.axes):
-        return True
+def is_worth_threads(stage: Stage, largest: int) -> bool:
+    """A stage of unknown size is, unless it is far smaller than its kernel's `largest`."""
+    is_symbolic = any(size(axis) is None for axis in stage.axes)
+    return _work(stage) >= _WORTH_THREADS or (is_symbolic and 8 * volume(stage.axes) >= largest)
+
+
+def _work(stage: Stage) -> int:
     calls = len(collect(stage.block.body, tvm.ir.Call))
-    return volume(stage.axes) * (len(stage.loads) + 8 * calls) >= _WORTH_THREADS
+    return volume(stage.axes) * (len(stage.loads) + 8 * calls)
 
 
 def lanes(stage: Stage, registers: Registers) -> int:

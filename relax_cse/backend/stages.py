@@ -12,7 +12,7 @@ from relax_cse.analysis.kernels import kernel_facts
 from relax_cse.ir.ffi import collect, handle, structural_equal
 
 # What a symbolic size is taken to be, where one schedule has to be weighed against another.
-TYPICAL_SIZE = 48
+TYPICAL_SIZE = 16
 
 
 class Stage:
@@ -69,6 +69,8 @@ def irregularity(kernel: tirx.PrimFunc) -> str | None:
         return "it has no blocks"
     if kernel_facts(kernel).barrier is not None:
         return "it calls code that may have effects"
+    if any(buffer.scope() != "global" for buffer in kernel.body.block.alloc_buffers):
+        return "it places its own buffers"
     read: set[int] = set()
     written: set[int] = set()
     for nest in nests(kernel):

@@ -77,7 +77,7 @@ def choose(stage: Stage, registers: Registers) -> Tile | None:
         for wide, tall in (loads, loads[::-1])
         for tile in _candidates(stage, wide, tall, full, registers.number)
     ]
-    return min(tiles, key=lambda tile: _cycles(stage, tile, full), default=None)
+    return min(tiles, key=lambda tile: _cycles(stage, tile), default=None)
 
 
 def _candidates(stage: Stage, wide: Any, tall: Any, full: int, registers: int) -> Iterator[Tile]:
@@ -101,7 +101,7 @@ def _candidates(stage: Stage, wide: Any, tall: Any, full: int, registers: int) -
             yield tile
 
 
-def _cycles(stage: Stage, tile: Tile, full: int) -> float:
+def _cycles(stage: Stage, tile: Tile) -> float:
     """A rough cost for each result: its share of the sums, the packing and the writing back."""
     vectors = tile.vectors
     step = max(vectors * tile.height, vectors * 2 + tile.height, _IN_FLIGHT) / 2
@@ -115,7 +115,7 @@ def _cycles(stage: Stage, tile: Tile, full: int) -> float:
     if tile.pads_columns:
         cycles += 1 + depth / (reuse * 4)
     if tile.pads_rows:
-        cycles += depth / (tile.width * full)
+        cycles *= 1.1  # each row needs an address of its own
     return cycles + (0 if _runs_along(stage.stores[0], tile.columns) else 1)
 
 

@@ -1,5 +1,6 @@
 """Makes a matmul read a transposed operand where it lies."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -8,7 +9,11 @@ from tvm import relax, te, tirx
 
 from relax_cse.analysis.facts import lookup
 from relax_cse.backend import bodies
-from relax_cse.ir.ffi import handle
+from relax_cse.ir.ffi import collect, handle
+
+
+_STREAMED_BYTES = 1 << 20
+_STREAMED_ROWS = range(8, 33)
 
 
 class _Operand(NamedTuple):
@@ -21,6 +26,10 @@ class _Operand(NamedTuple):
 def absorb_transposes(mod: tvm.IRModule) -> tvm.IRModule:
     """Let each matmul read through the `permute_dims` of its operands, which then need no copy."""
     builder = relax.BlockBuilder(mod)
+    # Even a constant can be written in place, and a copy of it would not follow.
+    calls = collect([function for _, function in bodies.relax_functions(mod)], relax.Call)
+    if not any(_may_write(call) for call in calls if not isinstance(call.ty, tvm.ir.PrimType)):
+        mod = bodies.rewrite_bodies(mod, lambda body: _transpose_weights(body, builder))
     result = bodies.rewrite_bodies(mod, lambda body: _absorb_in(body, builder))
     for var, function in builder.get().functions_items():
         if var.name_hint not in result:
@@ -73,6 +82,34 @@ def _rewrite_matmul(
     elif all(handle(arg) not in permuted for arg in call.args):
         return [binding]
     return [*before, bodies.rebind(binding, _matmul(builder, call, left, right))]
+
+
+def _transpose_weights(
+    body: relax.SeqExpr, builder: relax.BlockBuilder
+) -> list[relax.BindingBlock]:
+    def rewrite(binding: relax.Binding) -> relax.Binding:
+        if not _is_streamed_weight(call := binding.value):
+            return binding
+        weight = relax.const(tvm.runtime.tensor(call.args[1].value.numpy().T.copy()))
+        left, right = _operand(call.args[0], {}), _Operand(weight, (1, 0))
+        return bodies.rebind(binding, _matmul(builder, call, left, right))
+
+    return [type(block)([*map(rewrite, block.bindings)]) for block in body.blocks]
+
+
+def _is_streamed_weight(call: relax.Expr) -> bool:
+    """Whether this is a matmul by a large constant that is faster to read if stored transposed.
+
+    With a vector's worth of rows or so, each weight is used once and memory sets the pace. Stored
+    transposed, the weights are read in the order in which they lie.
+    """
+    if _op(call) != "relax.matmul" or not _is_known(call) or call.args[0].ty.ndim < 2:
+        return False
+    if not isinstance(call.args[1], tvm.ir.GenericConst) or call.args[1].ty.ndim != 2:
+        return False
+    rows, weight = call.ty.shape.values[-2], call.args[1].value
+    is_large = math.prod(weight.shape) * weight.dtype.itemsize >= _STREAMED_BYTES
+    return is_large and isinstance(rows, tirx.IntImm) and rows.value in _STREAMED_ROWS
 
 
 def _without_unused(
