@@ -22,6 +22,25 @@ def best_seconds(
     return [*map(min, times)]
 
 
+def best_seconds_in_bursts(jobs: Sequence[Callable[[], object]], rounds: int) -> list[float]:
+    """As `best_seconds`, for jobs whose threads spin for a while after their work.
+
+    Each turn is a pause, for the last job's threads to go to sleep, and then a burst of runs.
+    A job that takes over a second gets two turns.
+    """
+    times: list[list[float]] = [[] for _ in jobs]
+    for turn in range(rounds):
+        for job, record in zip(jobs, times, strict=True):
+            if turn >= 2 and min(record) > 1:
+                continue
+            time.sleep(0.15)
+            end = time.perf_counter() + 0.2
+            while (start := time.perf_counter()) < end:
+                job()
+                record.append(time.perf_counter() - start)
+    return [*map(min, times)]
+
+
 def peak_bytes(job: Callable[[], object]) -> int:
     """The most memory that Python and NumPy hold at once for `job`."""
     tracemalloc.start()

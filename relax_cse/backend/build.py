@@ -66,7 +66,9 @@ def _check_options(optimize: Any, schedule: Any) -> None:
     check_flags(schedule=schedule)
 
 
-def _pipeline(*, optimize: bool | tvm.transform.Pass = True, schedule: bool = True) -> tvm.transform.Pass:
+def _pipeline(
+    *, optimize: bool | tvm.transform.Pass = True, schedule: bool = True
+) -> tvm.transform.Pass:
     _check_options(optimize, schedule)
 
     def run(mod: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:

@@ -1,9 +1,9 @@
 """The CPU rule for matmuls and convolutions.
 
-    for each panel of columns, in parallel:
-        pack the panel of the wide operand, unless it can be read where it lies
-        for each tile of rows:
-            sum into registers, then apply the epilogue and write the tile back
+for each panel of columns, in parallel:
+    pack the panel of the wide operand, unless it can be read where it lies
+    for each tile of rows:
+        sum into registers, then apply the epilogue and write the tile back
 """
 
 from typing import Any
@@ -23,7 +23,7 @@ from relax_cse.ir.ffi import handle
 _PANELS = 4
 # A panel that so many tiles read is worth copying to where it is contiguous.
 _REUSE = 8
-_SUMS = "local"  # the scope of a tile, and of nothing else in a regular kernel
+_CLAMP = "relax_cse.clamp_rows"
 _IF = "prim.if_then_else"
 
 
@@ -48,11 +48,11 @@ def contraction(
     if pack is not None:
         _put_last(sch, block, ("read", operand(wide=True)), tile.wide, tile.columns)
     if padded_rows is not None:
-        sch.compute_inline(padded_rows)  # see `with_clamped_rows`
+        sch.compute_inline(padded_rows)
+        sch.annotate(block, _CLAMP, 1)
     if write_back is not None and epilogue is not None:
         sch.compute_inline(write_back)
     write_back = epilogue or write_back or sch.cache_write(block, 0, "global")
-    sch.set_scope(block, 0, _SUMS)
     _put_last(sch, block, ("write", 0), stage.stores[0], tile.columns)
 
     panels, tiles, summed = _tile(sch, block, stage, tile)
@@ -83,11 +83,11 @@ def with_clamped_rows(kernel: tirx.PrimFunc) -> tirx.PrimFunc:
         row, count, load = call.args[0].a, call.args[0].b, call.args[1]
         return substitute(load, {handle(row): tirx.min(row, count - 1)})
 
-    def in_sums(store: Any) -> Any:
-        is_sum = store.buffer.scope() == _SUMS
-        return tvm_ffi.structural_map(store, (tvm.ir.Call, clamp)) if is_sum else store
+    def in_block(block: Any) -> Any:
+        is_marked = _CLAMP in block.annotations
+        return tvm_ffi.structural_map(block, (tvm.ir.Call, clamp)) if is_marked else block
 
-    return kernel.with_body(tvm_ffi.structural_map(kernel.body, (tirx.BufferStore, in_sums)))
+    return kernel.with_body(tvm_ffi.structural_map(kernel.body, (s_tir.SBlock, in_block)))
 
 
 def _pad(
@@ -131,7 +131,9 @@ def _tile(
     sch: s_tir.Schedule, block: Any, stage: Stage, tile: Tile
 ) -> tuple[list[Any], list[Any], Any]:
     """Returns the loops over panels, those over a panel's tiles, and the first that sums."""
-    panels, tiles, summed, rows = [], [], [], []
+    panels: list[Any] = []
+    tiles: list[Any] = []
+    summed, rows = [], []
     for axis, loop in zip(stage.axes, sch.get_loops(block), strict=True):
         if axis.same_as(tile.columns):
             loop, vectors, lanes = sch.split(loop, [None, tile.vectors, tile.lanes])

@@ -187,7 +187,9 @@ def _given(mod: tvm.IRModule, names: list[str], inputs: Inputs | None) -> dict[s
         if name not in names:
             raise ValueError(f"inputs are for `{name}`, but the public functions are {names}")
         if not isinstance(arguments, list | tuple):
-            raise TypeError(f"the inputs of `{name}` must be a list, not {type(arguments).__name__}")
+            raise TypeError(
+                f"the inputs of `{name}` must be a list, not {type(arguments).__name__}"
+            )
         if len(arguments) != (count := len(mod[name].params)):
             raise ValueError(f"`{name}` takes {count} arguments, but inputs has {len(arguments)}")
     return {name: Case(tuple(arguments)) for name, arguments in by_name.items()}

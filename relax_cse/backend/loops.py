@@ -11,7 +11,7 @@ from relax_cse.backend.targets import Registers
 from relax_cse.ir.ffi import collect
 
 # Waking the threads costs about as much as this many operations on single elements.
-_WORTH_THREADS = 1 << 15
+_WORTH_THREADS = 1 << 17
 # Enough iterations for any number of threads to get nearly equal shares.
 _TASKS = 256
 _SOFTMAX_MAXIMUM = re.compile(r"T_softmax_maxelem\d*$")

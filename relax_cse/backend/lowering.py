@@ -6,7 +6,7 @@ from tvm.relax import transform
 from tvm.target import Target
 
 from relax_cse.backend import bodies, closures, fusion, targets, transposes, workarounds
-from relax_cse.backend.report import BuildReport
+from relax_cse.backend.report import BuildReport, failure
 from relax_cse.backend.scheduling import schedule_kernels
 from relax_cse.pipeline.optimize import Optimize
 
@@ -18,13 +18,14 @@ def lower(
         mod = (Optimize() if optimize is True else optimize)(mod)
     with target:
         mod = _to_kernels(mod, schedule)
+        mod, notes = _fused(mod) if schedule else (mod, ())
         mod, kernels = schedule_kernels(mod, target, schedule)
         mod = _to_allocations(mod)
         launches, planned_bytes = _count(mod)
         if targets.is_gpu(target):
             mod = transform.RewriteCUDAGraph()(mod)
         mod = _to_builtins(mod)
-    return mod, BuildReport(str(target), tuple(kernels), launches, planned_bytes)
+    return mod, BuildReport(str(target), tuple(kernels), launches, planned_bytes, notes)
 
 
 def _to_kernels(mod: tvm.IRModule, schedule: bool) -> tvm.IRModule:
@@ -38,8 +39,14 @@ def _to_kernels(mod: tvm.IRModule, schedule: bool) -> tvm.IRModule:
     _check_legalised(mod)
     # Views are made before fusing, so that the same tensors share storage as in TVM's own build.
     mod = transform.RewriteDataflowReshape()(mod)
-    mod = fusion.merge_groups(transform.ToNonDataflow()(mod))
-    return fusion.fuse(mod) if schedule else mod
+    return fusion.merge_groups(transform.ToNonDataflow()(mod))
+
+
+def _fused(mod: tvm.IRModule) -> tuple[tvm.IRModule, tuple[str, ...]]:
+    try:
+        return fusion.fuse(mod), ()
+    except Exception as error:  # it asserts much about kernels, and the program is right without it
+        return mod, (failure("Fusing", error),)
 
 
 def _check_legalised(mod: tvm.IRModule) -> None:

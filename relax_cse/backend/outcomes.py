@@ -75,7 +75,9 @@ def _leaves(value: Any, path: str) -> Iterator[tuple[str, Any]]:
 def difference(before: Outcome, after: Outcome, rtol: float, atol: float) -> str | None:
     """The first difference in words, or None if there is none."""
     if (before.error is None) != (after.error is None):
-        return f"only `{'before' if before.error else 'after'}` raised {before.error or after.error}"
+        return (
+            f"only `{'before' if before.error else 'after'}` raised {before.error or after.error}"
+        )
     for old, new, verb in (
         (before.results, after.results, "has"),
         (before.written, after.written, "writes to"),

@@ -1,7 +1,15 @@
 """What a build made of a module."""
 
 import collections
+import re
 from dataclasses import dataclass
+
+
+def failure(what: str, error: Exception) -> str:
+    """A note of one line."""
+    line = str(error).strip().partition("\n")[0]
+    summary = re.sub(r" \(0x.*", "", line)[:120]  # addresses would differ from run to run
+    return f"{what} failed: {summary or type(error).__name__}"
 
 
 @dataclass(frozen=True)
@@ -25,6 +33,7 @@ class BuildReport:
     kernels: tuple[KernelReport, ...]
     launches: int  # calls of kernels in the text of the program, so with both sides of a branch
     planned_bytes: int  # the sum of its allocations, other than those of symbolic size
+    notes: tuple[str, ...] = ()  # steps of the build that had to be left out
 
     @property
     def unscheduled(self) -> tuple[KernelReport, ...]:
@@ -40,4 +49,5 @@ class BuildReport:
             f"Launches: {self.launches}",
             f"Planned storage: {self.planned_bytes:,} bytes",
         ]
+        lines += self.notes
         return "\n".join(lines + [f"  {kernel}" for kernel in self.kernels if kernel.note])

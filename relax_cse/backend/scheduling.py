@@ -1,13 +1,11 @@
 """Gives each kernel of a module the best schedule that works on it, and says which that was."""
 
-import re
-
 import tvm
 from tvm import tirx
 from tvm.target import Target
 
 from relax_cse.backend import cpu, gpu, targets
-from relax_cse.backend.report import KernelReport
+from relax_cse.backend.report import KernelReport, failure
 from relax_cse.backend.stages import irregularity
 from relax_cse.ir.ffi import collect
 
@@ -51,7 +49,7 @@ def _for_cpu(kernel: tirx.PrimFunc, target: Target) -> Outcome:
         try:
             return *cpu.schedule(kernel, targets.registers(target), tile), note
         except Exception as error:  # TVM's primitives refuse with errors of many types
-            note = _failure("tiling" if tile else "scheduling", error)
+            note = failure("tiling" if tile else "scheduling", error)
     return kernel, [], note
 
 
@@ -62,11 +60,5 @@ def _for_gpu(kernel: tirx.PrimFunc, target: Target, enabled: bool) -> Outcome:
             if (scheduled := attempt()) is not None:
                 return scheduled, [name], "; ".join(notes)
         except Exception as error:  # dlight's rules assert what they assume
-            notes.append(_failure(f"the {name} rule", error))
+            notes.append(failure(f"the {name} rule", error))
     return kernel, [], "; ".join(notes)
-
-
-def _failure(what: str, error: Exception) -> str:
-    line = str(error).strip().partition("\n")[0]
-    summary = re.sub(r" \(0x.*", "", line)[:120]  # addresses would differ from run to run
-    return f"{what} failed: {summary or type(error).__name__}"

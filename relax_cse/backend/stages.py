@@ -69,8 +69,6 @@ def irregularity(kernel: tirx.PrimFunc) -> str | None:
         return "it has no blocks"
     if kernel_facts(kernel).barrier is not None:
         return "it calls code that may have effects"
-    if any(buffer.scope() != "global" for buffer in kernel.body.block.alloc_buffers):
-        return "it places its own buffers"
     read: set[int] = set()
     written: set[int] = set()
     for nest in nests(kernel):

@@ -1,12 +1,12 @@
 """What a target argument means, and what the schedules need to know of a CPU."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import tvm
 from tvm.target import Target, codegen
 
-TargetLike = str | Mapping[str, Any] | Target
+TargetLike: TypeAlias = str | Mapping[str, Any] | Target
 
 
 class Registers(NamedTuple):
@@ -20,7 +20,7 @@ def resolve(target: TargetLike) -> Target:
     """The target to build for. Only a bare name is filled in from this machine."""
     if not isinstance(target, str | Mapping | Target):
         raise TypeError(f"target must be a name, a dict or a tvm.target.Target, not {target!r}")
-    config = dict(target) if isinstance(target, Mapping) else target
+    config: Any = dict(target) if isinstance(target, Mapping) else target
     if isinstance(config, str) and config == "llvm":
         config = _this_cpu()
     elif _leaves_gpu_open(config) and not tvm.cuda().exist:

@@ -14,6 +14,8 @@ from relax_cse.backend.targets import Registers
 
 # Two multiply-add units with a latency of four cycles need this many independent sums.
 _IN_FLIGHT = 8
+# TVM puts a larger tile on the heap, where LLVM cannot always tell that registers may stand in.
+_STACK_BYTES = 1024
 _MAX_ROWS = 14
 _MAX_VECTORS = 4
 
@@ -92,9 +94,11 @@ def _candidates(stage: Stage, wide: Any, tall: Any, full: int, registers: int) -
         return  # each element is used once, so packing it would cost more than the sum
     can_pad = _are_plain(wide, tall)
     heights = range(1, 2 if rows is None else _MAX_ROWS + 1)
+    item_bytes = stage.stores[0].value.ty.dtype.itemsize
     powers = [1 << power for power in range(full.bit_length())]
     for width, vectors, height in itertools.product(powers, range(1, _MAX_VECTORS + 1), heights):
-        if vectors * (height + 1) + 1 > registers:
+        is_on_stack = width * vectors * height * item_bytes < _STACK_BYTES
+        if vectors * (height + 1) + 1 > registers or not is_on_stack:
             continue
         tile = Tile(wide, tall, columns, rows, width, vectors, height)
         if can_pad or not (tile.pads_columns or (tile.pads_rows and size(rows) is not None)):

@@ -11,7 +11,6 @@ from relax_cse.analysis.facts import lookup
 from relax_cse.backend import bodies
 from relax_cse.ir.ffi import collect, handle
 
-
 _STREAMED_BYTES = 1 << 20
 _STREAMED_ROWS = range(8, 33)
 
@@ -160,7 +159,9 @@ def _permuted(call: relax.Call, permuted: dict[int, _Operand]) -> _Operand:
     return _Operand(source, axes[::-1] if order is None else tuple(axes[int(i)] for i in order))
 
 
-def _matmul(builder: relax.BlockBuilder, call: relax.Call, left: _Operand, right: _Operand) -> relax.Expr:
+def _matmul(
+    builder: relax.BlockBuilder, call: relax.Call, left: _Operand, right: _Operand
+) -> relax.Expr:
     dtype = call.ty.dtype.dtype
 
     def read(tensor: te.Tensor, axes: Sequence[int], indices: Sequence[Any]) -> Any:

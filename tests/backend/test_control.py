@@ -61,6 +61,17 @@ def test_kernels_fuse_inside_branches():
     assert "fused_tir_sin_tir_exp_sum" in [kernel.name for kernel in report.kernels]
 
 
+def test_a_module_that_tvm_cannot_fuse_builds_unfused(monkeypatch):
+    def refuse(**_):
+        raise RuntimeError("no")
+
+    monkeypatch.setattr(relax.transform, "FuseOps", refuse)
+    mod = expression("R.exp(a) + a", "4")
+    built, (a,) = build(mod), arguments(mod)
+    assert "Fusing failed: no" in str(built.report)
+    assert_close(run(built, [a]), [np.exp(a) + a, a])
+
+
 def test_only_functions_that_branch_go_unplanned():
     chain = "R.sin(R.cos(R.sin(R.cos(R.sin(x)))))"
     mod = module(f"""
@@ -91,7 +102,9 @@ def test_an_unused_call_that_is_marked_pure_still_runs():
 
 
 def test_batch_norm_on_the_last_axis():
-    mod = expression("R.nn.batch_norm(a, b, b, b, R.abs(b), axis=-1, training=False)[0]", "5 3", "3")
+    mod = expression(
+        "R.nn.batch_norm(a, b, b, b, R.abs(b), axis=-1, training=False)[0]", "5 3", "3"
+    )
     a, b = arguments(mod)
     assert_close(run(build(mod), [a, b])[:1], [(a - b) / np.sqrt(abs(b) + 1e-5) * b + b])
 

@@ -54,7 +54,7 @@ def test_narrow_vectors(name):
 @pytest.mark.parametrize(
     "program",
     [
-        ("R.matmul(a, b)", "64 64", "64 64"),
+        ("R.matmul(a, b)", "128 64", "64 64"),
         ("R.nn.conv2d(a, b)", "1 8 16 16", "32 8 3 3"),
         ("R.sum(a, axis=1)", "512 512"),
         ("a + a", "512 512"),
@@ -88,6 +88,26 @@ def test_an_epilogue_joins_its_matmul():
 def test_transposes_are_not_kernels(name):
     mod = expression(*KERNELS[name][1:])
     assert build(mod, optimize=False).report.launches == 1
+
+
+def with_weight(written):
+    weight = relax.const(np.random.default_rng(0).standard_normal((512, 513)).astype("float32"))
+    x = relax.Var("x", relax.TensorType([8, 512], "float32"))
+    builder = relax.BlockBuilder()
+    with builder.function("main", [x], pure=not written):
+        if written:
+            builder.emit(relax.call_packed("test.double", weight, ty_args=relax.TupleType([])))
+        builder.emit_func_output(relax.op.matmul(x, weight))
+    return builder.get(), weight.value.numpy()
+
+
+@pytest.mark.parametrize(("written", "kernel"), [(False, "matmul_t"), (True, "matmul")])
+def test_a_large_constant_is_stored_transposed_unless_it_may_be_written(written, kernel):
+    tvm.register_global_func("test.double", lambda t: t.copyfrom(t.numpy() * 2), override=True)
+    mod, weight = with_weight(written)
+    built, (x,) = build(mod), arguments(mod)
+    assert [each.name for each in built.report.kernels] == [kernel]
+    assert_close(run(built, [x]), [x @ weight * (1 + written), x])
 
 
 def test_a_transpose_with_other_uses_stays():

@@ -18,7 +18,9 @@ needs_device = pytest.mark.skipif(not tvm.cuda().exist, reason="no CUDA device")
 
 
 def training_step():
-    loss = expression("R.mean(R.nn.softmax(R.matmul(R.tanh(R.matmul(a, b)), c)) * a)", *["16 16"] * 3)
+    loss = expression(
+        "R.mean(R.nn.softmax(R.matmul(R.tanh(R.matmul(a, b)), c)) * a)", *["16 16"] * 3
+    )
     adjoint = relax.transform.Gradient("main")(loss)["main_adjoint"]
     return tvm.IRModule({"main": adjoint.with_attr("global_symbol", "main")})
 
