@@ -30,7 +30,7 @@ def onnx_runtime(model: Imported, threads: int) -> Job | None:
     if source is None:
         if not isinstance(model.eager, torch.nn.Module):
             return None
-        with contextlib.redirect_stdout(io.StringIO()):
+        with torch.no_grad(), contextlib.redirect_stdout(io.StringIO()):
             source = torch.onnx.export(model.eager, model.inputs).model_proto.SerializeToString()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads

@@ -1,9 +1,8 @@
 """The CPU rule for matmuls and convolutions.
 
-for each panel of columns, in parallel:
-    pack the panel of the wide operand, unless it can be read where it lies
-    for each tile of rows:
-        sum into registers, then apply the epilogue and write the tile back
+Threads share out panels of columns. Each packs its panel of the wide operand, unless that can be
+read where it lies. Then for each tile of rows it sums in registers, applies the epilogue and writes
+the tile back.
 """
 
 from typing import Any
@@ -32,21 +31,17 @@ def contraction(
 ) -> None:
     """`epilogue` is the elementwise block that alone reads the result, or None."""
     stage = Stage(sch.get(block))
-    wide_is_first = factors(stage)[0].same_as(tile.wide)  # type: ignore[index]
     sharing = [axis for axis in stage.spatial if not mentions(tile.wide.indices, axis)]
 
-    def operand(wide: bool) -> int:
-        """Its place among the block's reads, where primitives move it about."""
-        load = factors(Stage(sch.get(block)))[wide != wide_is_first]  # type: ignore[index]
-        return [region.source.same_as(load.source) for region in sch.get(block).reads].index(True)
-
-    pack, padded_rows, write_back = _pad(sch, block, stage, tile, operand)
+    pack, padded_rows, write_back = _pad(sch, block, stage, tile)
     panel_count = volume(a for a in stage.spatial if mentions(tile.wide.indices, a)) // tile.width
     is_reused = panel_count >= _PANELS and volume(sharing) >= _REUSE * tile.height
     if pack is None and (tile.is_strided or is_reused):
-        pack = sch.cache_read(block, operand(wide=True), "global")
+        pack = sch.cache_read(block, _read_index(sch, block, tile.wide_side), "global")
     if pack is not None:
-        _put_last(sch, block, ("read", operand(wide=True)), tile.wide, tile.columns)
+        _put_last(
+            sch, block, ("read", _read_index(sch, block, tile.wide_side)), tile.wide, tile.columns
+        )
     if padded_rows is not None:
         sch.compute_inline(padded_rows)
         sch.annotate(block, _CLAMP, 1)
@@ -90,9 +85,14 @@ def with_clamped_rows(kernel: tirx.PrimFunc) -> tirx.PrimFunc:
     return kernel.with_body(tvm_ffi.structural_map(kernel.body, (s_tir.SBlock, in_block)))
 
 
-def _pad(
-    sch: s_tir.Schedule, block: Any, stage: Stage, tile: Tile, operand: Any
-) -> tuple[Any, Any, Any]:
+def _read_index(sch: s_tir.Schedule, block: Any, side: int) -> int:
+    """The place of a factor among the block's reads, which each primitive may change."""
+    loads = factors(Stage(sch.get(block)))
+    assert loads is not None
+    return [each.source.same_as(loads[side].source) for each in sch.get(block).reads].index(True)
+
+
+def _pad(sch: s_tir.Schedule, block: Any, stage: Stage, tile: Tile) -> tuple[Any, Any, Any]:
     """Round the axes up to whole tiles. Returns the blocks that pad and unpad, where needed."""
     steps = [1] * len(stage.axes)
     if tile.pads_columns:
@@ -103,17 +103,18 @@ def _pad(
         return None, None, None
     sch.pad_einsum(block, steps)
 
-    def producer(wide: bool, axis: Any) -> Any:
+    def producer(side: int, axis: Any) -> Any:
         if axis is None or steps[stage.position(axis)] == 1:
             return None
-        buffer = sch.get(block).reads[operand(wide)].source
+        buffer = sch.get(block).reads[_read_index(sch, block, side)].source
         return next(
             each
             for each in sch.get_producers(block)
             if sch.get(each).writes[0].source.same_as(buffer)
         )
 
-    return producer(True, tile.columns), producer(False, tile.rows), sch.get_consumers(block)[0]
+    pack, rows = producer(tile.wide_side, tile.columns), producer(1 - tile.wide_side, tile.rows)
+    return pack, rows, sch.get_consumers(block)[0]
 
 
 def _put_last(sch: s_tir.Schedule, block: Any, buffer: Any, access: Any, axis: Any) -> None:

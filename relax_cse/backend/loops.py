@@ -8,7 +8,7 @@ from tvm import s_tir, tirx
 
 from relax_cse.backend.stages import Stage, mentions, size, volume
 from relax_cse.backend.targets import Registers
-from relax_cse.ir.ffi import collect
+from relax_cse.ir.ffi import collect, handle
 
 # Waking the threads costs about as much as this many operations on single elements.
 _WORTH_THREADS = 1 << 17
@@ -38,17 +38,7 @@ def reduction(sch: s_tir.Schedule, block: Any, registers: Registers, threads: bo
 
 def _accumulate(sch: s_tir.Schedule, block: Any, registers: Registers, threads: bool) -> None:
     stage = Stage(sch.get(block))
-    loops = sch.get_loops(block)
-    values = _binding_values(sch, block)
-    is_reduced = [
-        any(
-            value.same_as(sch.get(loop).loop_var) and axis.iter_type == tirx.IterVar.CommReduce
-            for axis, value in zip(stage.axes, values, strict=True)
-        )
-        for loop in loops
-    ]
-    spatial = [loop for loop, flag in zip(loops, is_reduced, strict=True) if not flag]
-    reduced = [loop for loop, flag in zip(loops, is_reduced, strict=True) if flag]
+    spatial, reduced = _loops_by_kind(sch, block)
     if not spatial or not reduced:
         return
     extent = static_extent(sch, spatial[-1])
@@ -63,8 +53,17 @@ def _accumulate(sch: s_tir.Schedule, block: Any, registers: Registers, threads: 
     sch.decompose_reduction(block, reduced[0])
 
 
-def _binding_values(sch: s_tir.Schedule, block: Any) -> list[Any]:
-    return list(sch.get(sch.get_loops(block)[-1]).body.iter_values) if sch.get_loops(block) else []
+def _loops_by_kind(sch: s_tir.Schedule, block: Any) -> tuple[list[Any], list[Any]]:
+    """The spatial loops and the reducing ones, which `rfactor` leaves in no set order."""
+    loops = list(sch.get_loops(block))
+    realize = sch.get(loops[-1]).body
+    reducing = {
+        handle(value)
+        for axis, value in zip(realize.block.iter_vars, realize.iter_values, strict=True)
+        if axis.iter_type == tirx.IterVar.CommReduce
+    }
+    reduced = [loop for loop in loops if handle(sch.get(loop).loop_var) in reducing]
+    return [loop for loop in loops if not any(map(loop.same_as, reduced))], reduced
 
 
 def _has_long_rows(stage: Stage, registers: Registers) -> bool:

@@ -31,7 +31,7 @@ def _schedule(kernel: tirx.PrimFunc, target: Target, enabled: bool) -> Outcome:
     if kernel.attrs.get("tirx.is_scheduled") or gpu.has_threads(kernel.body):
         return kernel, ["its own"], ""
     if kernel.attrs.get("tirx.is_host_func") or not collect(kernel.body, tirx.BufferStore):
-        return kernel, [], "it has no loop over tensors"
+        return kernel, [], "it leaves its work to the host or to other code"
     if targets.is_gpu(target):
         return _for_gpu(kernel, target, enabled)
     if not enabled:

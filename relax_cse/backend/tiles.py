@@ -27,6 +27,7 @@ class Tile:
 
     wide: Any  # a load
     tall: Any
+    wide_side: int  # 0 if `wide` is the left factor, else 1
     columns: Any  # an axis that only `wide` has
     rows: Any  # an axis that only `tall` has, if there is one
     lanes: int  # a power of two, since LLVM keeps no other vector in registers
@@ -75,14 +76,13 @@ def choose(stage: Stage, registers: Registers) -> Tile | None:
         return None
     full = lanes(stage, registers)
     tiles = [
-        tile
-        for wide, tall in (loads, loads[::-1])
-        for tile in _candidates(stage, wide, tall, full, registers.number)
+        tile for side in (0, 1) for tile in _candidates(stage, loads, side, full, registers.number)
     ]
     return min(tiles, key=lambda tile: _cycles(stage, tile), default=None)
 
 
-def _candidates(stage: Stage, wide: Any, tall: Any, full: int, registers: int) -> Iterator[Tile]:
+def _candidates(stage: Stage, loads: Any, side: int, full: int, registers: int) -> Iterator[Tile]:
+    wide, tall = loads[side], loads[1 - side]
     columns, rows = _own_axis(stage, wide, tall), _own_axis(stage, tall, wide)
     if columns is None:
         return
@@ -100,7 +100,7 @@ def _candidates(stage: Stage, wide: Any, tall: Any, full: int, registers: int) -
         is_on_stack = width * vectors * height * item_bytes < _STACK_BYTES
         if vectors * (height + 1) + 1 > registers or not is_on_stack:
             continue
-        tile = Tile(wide, tall, columns, rows, width, vectors, height)
+        tile = Tile(wide, tall, side, columns, rows, width, vectors, height)
         if can_pad or not (tile.pads_columns or (tile.pads_rows and size(rows) is not None)):
             yield tile
 

@@ -96,7 +96,7 @@ def with_weight(written):
     builder = relax.BlockBuilder()
     with builder.function("main", [x], pure=not written):
         if written:
-            builder.emit(relax.call_packed("test.double", weight, ty_args=relax.TupleType([])))
+            builder.emit(relax.Call(relax.ExternFunc("test.double"), [weight]))
         builder.emit_func_output(relax.op.matmul(x, weight))
     return builder.get(), weight.value.numpy()
 
