@@ -8,7 +8,7 @@ from tvm.s_tir import dlight
 
 from relax_cse.backend import loops, tiles
 from relax_cse.backend.contraction import contraction, with_clamped_rows
-from relax_cse.backend.stages import Stage, mentions, size, volume
+from relax_cse.backend.stages import Stage, mentions, size, volume, without_unit_reductions
 from relax_cse.backend.targets import Registers
 from relax_cse.backend.vector_math import with_vector_math
 from relax_cse.ir.ffi import collect, handle, structural_equal
@@ -21,7 +21,7 @@ def schedule(
     kernel: tirx.PrimFunc, registers: Registers, tile: bool = True
 ) -> tuple[tirx.PrimFunc, list[str]]:
     """The scheduled kernel and the rules that made it. `kernel` must be regular."""
-    sch = s_tir.Schedule(kernel, error_render_level="fast")
+    sch = s_tir.Schedule(without_unit_reductions(kernel), error_render_level="fast")
     blocks = [info.block_rv for info in dlight.normalize_prim_func(sch)]
     has_tile = any(tiles.choose(Stage(sch.get(block)), registers) for block in blocks)
     blocks = _inline(sch, blocks, has_tile)

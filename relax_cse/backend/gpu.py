@@ -8,7 +8,13 @@ from tvm import s_tir, tirx
 from tvm.s_tir import dlight
 from tvm.target import Target
 
-from relax_cse.backend.stages import is_regular, nests, updates_independently, with_nests
+from relax_cse.backend.stages import (
+    is_independent,
+    is_regular,
+    nests,
+    with_nests,
+    without_unit_reductions,
+)
 from relax_cse.ir.ffi import collect
 
 Attempt = Callable[[], tirx.PrimFunc | None]
@@ -27,14 +33,28 @@ def attempts(kernel: tirx.PrimFunc, target: Target, tuned: bool) -> Iterator[tup
     """Ways to schedule the kernel, best first. One gives None if it does not apply."""
     target = _with_memory_limit(target)
     if is_regular(kernel):
+        plain = without_unit_reductions(kernel)
         for name in _RULES if tuned else ["fallback"]:
-            yield name, functools.partial(_apply, _RULES[name](), kernel, target)
-    elif updates_independently(kernel):
-        yield "in place", lambda: _checked(_on_many_threads(kernel), target)
-    yield "one thread", lambda: _checked(_on_one_thread(kernel), target)
+            yield name, functools.partial(_apply, _RULES[name](), plain, target)
+    is_parallel = all(is_independent(part) for part in _parts(kernel) if _is_on_host(part))
+    name = "thread per element" if is_parallel else "one thread"
+    yield name, lambda: _checked(_launch_each_part(kernel), target)
 
 
-def has_threads(body: tirx.Stmt) -> bool:
+def needs_threads(kernel: tirx.PrimFunc) -> bool:
+    """Whether some part of the kernel would run on the host. TVM's sorts are only partly bound."""
+    return any(map(_is_on_host, _parts(kernel)))
+
+
+def _parts(kernel: tirx.PrimFunc) -> list[tirx.Stmt]:
+    return nests(kernel) if isinstance(kernel.body, s_tir.SBlockRealize) else [kernel.body]
+
+
+def _is_on_host(part: tirx.Stmt) -> bool:
+    return bool(collect(part, tirx.BufferStore)) and not _has_threads(part)
+
+
+def _has_threads(body: tirx.Stmt) -> bool:
     return any(
         node.kind == tirx.ForKind.THREAD_BINDING
         if isinstance(node, tirx.For)
@@ -59,7 +79,7 @@ def _apply(rule: dlight.ScheduleRule, kernel: tirx.PrimFunc, target: Target) -> 
 
 def _checked(kernel: tirx.PrimFunc, target: Target) -> tirx.PrimFunc:
     """A rule may give a kernel that only fails when lowered, or when launched."""
-    if isinstance(kernel.body, s_tir.SBlockRealize) and not all(map(has_threads, nests(kernel))):
+    if needs_threads(kernel):
         raise ValueError("it left a stage on the host")  # which TVM would let through
     mod = tvm.IRModule({"main": kernel.with_attr("global_symbol", "main")})
     mod = tirx.transform.BindTarget(target.with_host(target.host or "llvm"))(mod)
@@ -83,30 +103,41 @@ def _bytes(buffer: tirx.Buffer) -> int:
     return total
 
 
-def _on_many_threads(kernel: tirx.PrimFunc) -> tirx.PrimFunc:
-    """One element for each thread. TVM's `bind` refuses a block that reads what it writes."""
-    sch = s_tir.Schedule(kernel)
-    (block,) = sch.get_child_blocks(dlight.analysis.get_root_block(sch))
-    sch.split(sch.fuse(*sch.get_loops(block)), [None, _THREADS])
-    (grid,) = nests(sch.mod["main"])
-    threads = _bound(grid.body.loop_var, grid.body.extent, "threadIdx.x", grid.body.body)
-    return with_nests(sch.mod["main"], [_bound(grid.loop_var, grid.extent, "blockIdx.x", threads)])
+def _launch_each_part(kernel: tirx.PrimFunc) -> tirx.PrimFunc:
+    def launch(part: tirx.Stmt) -> tirx.Stmt:
+        if not _is_on_host(part):
+            return part
+        return _on_many_threads(part) if is_independent(part) else _on_one_thread(part)
+
+    parts = [*map(launch, _parts(kernel))]
+    has_root = isinstance(kernel.body, s_tir.SBlockRealize)
+    return with_nests(kernel, parts) if has_root else kernel.with_body(*parts)
+
+
+def _on_many_threads(nest: tirx.Stmt) -> tirx.Stmt:
+    """By hand, since TVM's `bind` refuses a block that reads what it writes."""
+    while isinstance(nest, tirx.For):
+        nest = nest.body
+    group, thread = tvm.ir.Var("group", "int64"), tvm.ir.Var("thread", "int64")
+    index, total = group * _THREADS + thread, tirx.IntImm("int64", 1)
+    values = []
+    for axis in reversed(nest.block.iter_vars):
+        extent = axis.dom.extent.astype("int64")
+        values.append((index // total % extent).astype(axis.var.ty.dtype))
+        total = total * extent
+    body = s_tir.SBlockRealize(values[::-1], index < total, nest.block)
+    threads = _bound(thread, tirx.IntImm("int64", _THREADS), "threadIdx.x", body)
+    return _bound(group, tirx.ceildiv(total, _THREADS), "blockIdx.x", threads)
+
+
+def _on_one_thread(body: tirx.Stmt) -> tirx.Stmt:
+    """In its own order, which is slow but right whatever it does."""
+    for tag in "threadIdx.x", "blockIdx.x":
+        body = _bound(tvm.ir.Var("unit", "int32"), tirx.IntImm("int32", 1), tag, body)
+    return body
 
 
 def _bound(var: tvm.ir.Var, extent: tvm.ir.Expr, tag: str, body: tirx.Stmt) -> tirx.Stmt:
     thread = tirx.IterVar(None, tvm.ir.Var(tag, var.ty), tirx.IterVar.ThreadIndex, tag)
     zero = tirx.IntImm(var.ty.dtype, 0)
     return tirx.For(var, zero, extent, tirx.ForKind.THREAD_BINDING, body, thread)
-
-
-def _on_one_thread(kernel: tirx.PrimFunc) -> tirx.PrimFunc:
-    """The kernel in its own order, which is slow but right whatever it does."""
-
-    def launch(body: tirx.Stmt) -> tirx.Stmt:
-        for tag in "threadIdx.x", "blockIdx.x":
-            body = _bound(tvm.ir.Var("unit", "int32"), tirx.IntImm("int32", 1), tag, body)
-        return body
-
-    if not isinstance(kernel.body, s_tir.SBlockRealize):
-        return kernel.with_body(launch(kernel.body))
-    return with_nests(kernel, [*map(launch, nests(kernel))])

@@ -28,11 +28,13 @@ def schedule_kernels(
 
 
 def _schedule(kernel: tirx.PrimFunc, target: Target, enabled: bool) -> Outcome:
-    if kernel.attrs.get("tirx.is_scheduled") or gpu.has_threads(kernel.body):
+    if kernel.attrs.get("tirx.is_scheduled"):
         return kernel, ["its own"], ""
     if kernel.attrs.get("tirx.is_host_func") or not collect(kernel.body, tirx.BufferStore):
         return kernel, [], "it leaves its work to the host or to other code"
     if targets.is_gpu(target):
+        if not gpu.needs_threads(kernel):
+            return kernel, ["its own"], ""
         return _for_gpu(kernel, target, enabled)
     if not enabled:
         return kernel, [], "scheduling is off"

@@ -6,9 +6,10 @@ from collections.abc import Iterable
 from typing import Any
 
 import tvm
+import tvm_ffi
 from tvm import s_tir, tirx
 
-from relax_cse.analysis.kernels import kernel_facts
+from relax_cse.analysis.kernels import is_pure_intrinsic, kernel_facts
 from relax_cse.ir.ffi import collect, handle, structural_equal
 
 # What a symbolic size is taken to be, where one schedule has to be weighed against another.
@@ -89,13 +90,36 @@ def irregularity(kernel: tirx.PrimFunc) -> str | None:
     return None
 
 
-def updates_independently(kernel: tirx.PrimFunc) -> bool:
-    """Whether the kernel is one stage whose iterations each read and write their own element."""
-    if not isinstance(kernel.body, s_tir.SBlockRealize) or kernel_facts(kernel).barrier:
+def without_unit_reductions(kernel: tirx.PrimFunc) -> tirx.PrimFunc:
+    """Spell a reduction over one element as the elementwise stage that it is.
+
+    dlight drops its axis but keeps its initialiser. It may then inline the next stage into both
+    that and the update, so that the next stage is applied twice.
+    """
+
+    def rewrite(block: s_tir.SBlock) -> s_tir.SBlock:
+        stage, store = Stage(block), block.body
+        if not isinstance(block.init, tirx.BufferStore) or not isinstance(store, tirx.BufferStore):
+            return block
+        if any(size(axis) != 1 for axis in stage.reduced):
+            return block
+
+        def initial(load: Any) -> Any:
+            return block.init.value if load.source.same_as(store.buffer) else load
+
+        axes = [tirx.IterVar(axis.dom, axis.var, tirx.IterVar.DataPar) for axis in stage.axes]
+        body = tvm_ffi.structural_map(store, (tvm.ir.TensorLoad, initial))
+        return s_tir.SBlock(axes, block.reads, block.writes, block.name_hint, body)
+
+    return kernel.with_body(tvm_ffi.structural_map(kernel.body, (s_tir.SBlock, rewrite)))
+
+
+def is_independent(nest: Any) -> bool:
+    """Whether each iteration writes an element of its own, and reads no other of that buffer."""
+    stage = stage_of(nest)
+    if stage is None or stage.reduced or len(stage.stores) != 1:
         return False
-    first, *others = nests(kernel)
-    stage = stage_of(first)
-    if others or stage is None or stage.reduced or len(stage.stores) != 1:
+    if not all(is_pure_intrinsic(call.op) for call in collect(nest, tvm.ir.Call)):
         return False
     (store,) = stage.stores
     moving = [
@@ -104,7 +128,8 @@ def updates_independently(kernel: tirx.PrimFunc) -> bool:
         if any(mentions(index, axis) for axis in stage.axes)
     ]
     own = stage.loads_from(stage)
-    return {*map(handle, moving)} >= {handle(axis.var) for axis in stage.axes} and all(
+    axes = [axis for axis in stage.axes if size(axis) != 1]
+    return {*map(handle, moving)} >= {handle(axis.var) for axis in axes} and all(
         structural_equal(load.indices, store.indices) for load in own
     )
 

@@ -106,6 +106,7 @@ KERNELS = {
     "column sums": ("reduction", "R.sum(a * a, axis=0)", "50 41"),
     "mean of all": ("reduction", "R.mean(a)", "3 256"),
     "argmax": ("reduction", "R.argmax(a, axis=1)", "19 23"),
+    "norm of one element": ("elementwise", "R.nn.rms_norm(a, b, epsilon=0.5)", "9 1", "1"),
     "broadcast": ("elementwise", "R.tanh(a) * b", "37 1", "n"),
     "concatenation": ("elementwise", "R.concat([R.exp(a), R.sigmoid(a)], axis=1)", "3 24"),
     "mask": ("elementwise", "R.where(R.logical_not(a), b, R.erf(b))", "4 32 bool", "4 32"),

@@ -26,6 +26,8 @@ def training_step():
 
 
 def program(name):
+    if name == "sort along columns":
+        return expression("R.sort(a, axis=0)", "16 5")
     if name == "training step":
         return training_step()
     return module(CONTROL[name]) if name in CONTROL else expression(*KERNELS[name][1:])
@@ -43,7 +45,8 @@ def source(built):
         ("column sums", "reduction"),
         ("softmax", "general reduction"),
         ("mask", "fallback"),
-        ("a row written into a cache", "in place"),
+        ("a row written into a cache", "thread per element"),
+        ("sort along columns", "thread per element"),
         ("a write whose result is unused", "one thread"),
     ],
 )
@@ -52,6 +55,10 @@ def test_rule(name, rule):
     assert (rule,) in [kernel.rules for kernel in built.report.kernels]
     assert not built.report.unscheduled
     assert "__global__" in source(built)
+
+
+def test_a_reduction_over_one_element_is_not_applied_twice():
+    assert source(build(program("norm of one element"), SM_90)).count("sqrtf(") == 1
 
 
 def test_a_rule_that_fails_gives_way():
@@ -105,7 +112,7 @@ def test_a_missing_device(target):
 
 @needs_device
 @pytest.mark.parametrize("schedule", [True, False])
-@pytest.mark.parametrize("name", [*KERNELS, *CONTROL, "training step"])
+@pytest.mark.parametrize("name", [*KERNELS, *CONTROL, "training step", "sort along columns"])
 def test_against_the_cpu(name, schedule):
     mod = program(name)
     on_gpu = build(mod, "cuda", schedule=schedule)
