@@ -20,6 +20,7 @@ from relax_cse.ir.ffi import collect
 Attempt = Callable[[], tirx.PrimFunc | None]
 
 _THREADS = 128
+_SHUFFLED_DTYPES = {"float16", "float32", "float64", "int32", "int64", "uint32", "uint64"}
 _RULES = {
     "matmul": dlight.gpu.Matmul,
     "gemv": dlight.gpu.GEMV,
@@ -34,11 +35,18 @@ def attempts(kernel: tirx.PrimFunc, target: Target, tuned: bool) -> Iterator[tup
     target = _with_memory_limit(target)
     if is_regular(kernel):
         plain = without_unit_reductions(kernel)
-        for name in _RULES if tuned else ["fallback"]:
+        for name in _rules_for(plain) if tuned else ["fallback"]:
             yield name, functools.partial(_apply, _RULES[name](), plain, target)
     is_parallel = all(is_independent(part) for part in _parts(kernel) if _is_on_host(part))
     name = "thread per element" if is_parallel else "one thread"
     yield name, lambda: _checked(_launch_each_part(kernel), target)
+
+
+def _rules_for(kernel: tirx.PrimFunc) -> list[str]:
+    # TVM combines other types across threads with no barrier, as if a warp still ran in lockstep.
+    blocks = [block for block in collect(kernel.body, s_tir.SBlock) if block.init is not None]
+    dtypes = {str(region.source.dtype) for block in blocks for region in block.writes}
+    return [*_RULES] if dtypes <= _SHUFFLED_DTYPES else ["matmul", "fallback"]
 
 
 def needs_threads(kernel: tirx.PrimFunc) -> bool:

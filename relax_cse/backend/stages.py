@@ -76,6 +76,8 @@ def irregularity(kernel: tirx.PrimFunc) -> str | None:
         stage = stage_of(nest)
         if stage is None:
             return "its loops are not plain nests around single blocks"
+        if any(size(axis) == 0 for axis in stage.axes):
+            return "it has an empty loop"
         own = [load for load in stage.loads if handle(load.source) in stage.outputs]
         indices = stage.stores[0].indices
         accumulates = stage.block.init is not None and all(

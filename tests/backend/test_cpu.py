@@ -145,6 +145,11 @@ def test_a_kernel_that_no_rule_fits_builds_as_it_is(body, reason):
     assert f"kernel: unscheduled ({reason})" in str(report)
 
 
+def test_empty_tensors():
+    report = check(expression("R.nn.relu(R.matmul(a, b))", "0 4", "4 3"))
+    assert {kernel.note for kernel in report.kernels} == {"it has an empty loop"}
+
+
 def test_a_rule_that_fails_gives_way(monkeypatch):
     def refuse(*_):
         raise RuntimeError("no")

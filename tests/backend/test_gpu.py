@@ -61,6 +61,11 @@ def test_a_reduction_over_one_element_is_not_applied_twice():
     assert source(build(program("norm of one element"), SM_90)).count("sqrtf(") == 1
 
 
+def test_narrow_integers_are_not_reduced_across_threads():
+    (kernel,) = build(expression("R.sum(a, axis=1)", "4 128 int8"), SM_90).report.kernels
+    assert kernel.rules == ("fallback",)
+
+
 def test_a_rule_that_fails_gives_way():
     (kernel,) = build(program("mean of all"), SM_90).report.kernels
     assert kernel.rules == ("general reduction",)
