@@ -1,5 +1,6 @@
 """`build`, and the same as a pipeline that TVM knows by name."""
 
+import dataclasses
 from typing import Any
 
 import tvm
@@ -9,7 +10,7 @@ from tvm.target import Target
 
 from relax_cse.backend import targets
 from relax_cse.backend.lowering import lower
-from relax_cse.backend.report import BuildReport
+from relax_cse.backend.report import BuildReport, failure
 
 PIPELINE = "relax_cse"
 
@@ -41,8 +42,19 @@ def build(
     _check_options(optimize, schedule)
     resolved = targets.resolve(target)
     lowered, report = lower(mod, resolved, optimize=optimize, schedule=schedule)
-    with resolved:
-        return Executable(relax.build(lowered, resolved, relax_pipeline=None).mod, report)
+    try:
+        return _generate(lowered, resolved, report)
+    except Exception as error:  # the code generator may refuse what a schedule has made
+        if not schedule:
+            raise
+        lowered, report = lower(mod, resolved, optimize=optimize, schedule=False)
+        notes = (*report.notes, failure("Generating scheduled code", error))
+        return _generate(lowered, resolved, dataclasses.replace(report, notes=notes))
+
+
+def _generate(lowered: tvm.IRModule, target: Target, report: BuildReport) -> Executable:
+    with target:
+        return Executable(relax.build(lowered, target, relax_pipeline=None).mod, report)
 
 
 def check_module(label: str, mod: Any) -> None:

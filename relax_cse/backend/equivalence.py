@@ -1,6 +1,7 @@
 """Runs two modules on the same inputs, and reports the first difference."""
 
 import contextlib
+import dataclasses
 import math
 from collections import defaultdict
 from collections.abc import Generator, Iterator, Mapping, Sequence
@@ -11,11 +12,12 @@ import tvm
 from tvm import relax
 from tvm.target import Target
 
-from relax_cse.backend import outcomes
+from relax_cse.backend import bodies, outcomes
 from relax_cse.backend.build import build, check_flags, check_module
 from relax_cse.backend.inputs import Case, UnknownTypeError, generate, symbols
 from relax_cse.backend.isolation import ChildError, isolated
 from relax_cse.backend.outcomes import Outcome
+from relax_cse.ir.ffi import collect, handle
 
 Inputs = Sequence[Any] | Mapping[str, Sequence[Any]]
 Plan = list[tuple[str, Case]]  # calls, in order
@@ -83,7 +85,19 @@ def check_equivalent(
         except UnknownTypeError as error:
             doubts.append(Comparison("inconclusive", f"{error}; pass `inputs`", name))
     result = _Check(plan, rtol, atol, schedule, timeout).run(before, after)
-    return doubts[0] if result and doubts else result
+    if result and doubts:
+        return doubts[0]
+    if result and _has_computed_branch(before):
+        caveat = "; a branch whose condition is computed may not have run"
+        return dataclasses.replace(result, explanation=result.explanation + caveat)
+    return result
+
+
+def _has_computed_branch(mod: tvm.IRModule) -> bool:
+    """Only the conditions that are parameters of public functions are sure to go both ways."""
+    flags = {handle(param) for name in _public(mod) for param in mod[name].params}
+    branches = (each for _, f in bodies.relax_functions(mod) for each in collect(f, relax.If))
+    return any(handle(branch.cond) not in flags for branch in branches)
 
 
 @dataclass

@@ -1,13 +1,14 @@
 """How large each integer parameter of a function may be, if it is to be safe as an index."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import tvm
 from tvm import relax, tirx
 
-from relax_cse.analysis.facts import lookup
+from relax_cse.analysis.facts import Work, lookup
 from relax_cse.analysis.kernels import kernel_may_trap
+from relax_cse.analysis.types import is_integer_tensor
 from relax_cse.backend import bodies
 from relax_cse.backend.stages import is_regular
 from relax_cse.ir.ffi import collect, handle
@@ -15,28 +16,71 @@ from relax_cse.ir.ffi import collect, handle
 _BY_AXIS = ("relax.take", "relax.gather_elements", "relax.scatter_elements")
 
 
-def indexed_extents(mod: tvm.IRModule, function: relax.Function) -> dict[int, list[Any]]:
-    """By a parameter's handle, the extents of the axes that values made from it may index.
+class Route(NamedTuple):
+    """How a parameter's value `v` reaches an index: as `scale * v + offset`, if `is_exact`."""
 
-    An extent is None where it is unknown.
-    """
-    extents: dict[int, list[Any]] = {handle(param): [] for param in function.params}
-    sources = {key: {key} for key in extents}
+    scale: int = 1
+    offset: int = 0
+    is_exact: bool = True
 
-    def behind(expr: Any) -> set[int]:
-        return set().union(*(sources.get(key, ()) for key in bodies.uses(expr)))
+
+Use = tuple[Any, Route]  # the extent that is indexed, or None where it is unknown
+
+
+def indexed_extents(mod: tvm.IRModule, function: relax.Function) -> dict[int, list[Use]]:
+    """By a parameter's handle, the axes that values made from it may index."""
+    uses: dict[int, list[Use]] = {handle(param): [] for param in function.params}
+    routes = {key: {key: Route()} for key in uses}
+
+    def behind(expr: Any, pick: Any = max) -> dict[int, Route]:
+        found: dict[int, Route] = {}
+        for key, route in (
+            each for var in bodies.uses(expr) for each in routes.get(var, {}).items()
+        ):
+            other = found.setdefault(key, route)
+            found[key] = route if route == other else pick(route, other)._replace(is_exact=False)
+        return found
 
     for binding in bodies.all_bindings(function.body):
         value = binding.value
-        sources[handle(binding.var)] = behind(value)
         if not isinstance(value, relax.Call):
+            routes[handle(binding.var)] = behind(value)
             continue
+        # A `where` is taken to guard its larger value, as one that wraps negative indices does.
+        before = behind(value, min if getattr(value.op, "name", "") == "relax.where" else max)
+        routes[handle(binding.var)] = {key: _through(value, each) for key, each in before.items()}
         indices, limits = _site(mod, value)
+        reaching = behind(indices) if limits else {}
         if _calls_function(mod, value):  # which may pass any argument to any site
-            indices, limits = value, [*_all_extents(mod)]
-        for key in behind(indices) if limits else ():
-            extents[key] += limits
-    return extents
+            limits = [*_all_extents(mod)]
+            reaching = {key: each._replace(is_exact=False) for key, each in before.items()}
+        for key, route in reaching.items():
+            uses[key] += [(limit, route) for limit in limits]
+    return uses
+
+
+def _through(call: relax.Call, route: Route) -> Route:
+    name = getattr(call.op, "name", "")
+    facts = lookup(name)
+    if name == "relax.astype" or (facts and facts.work is Work.RESHAPE):
+        return route
+    values = [_integers(arg) for arg in call.args]
+    constant = next((each for each in values if each), [])
+    if constant and name == "relax.add":
+        is_exact = route.is_exact and min(constant) >= 0
+        return Route(route.scale, route.offset + max(constant, key=abs), is_exact)
+    if name == "relax.subtract" and values[1]:
+        return Route(route.scale, route.offset - max(constant), False)
+    if constant and name == "relax.multiply" and min(constant) > 0:
+        return Route(route.scale * max(constant), route.offset * max(constant), route.is_exact)
+    return route._replace(is_exact=False)
+
+
+def _integers(arg: Any) -> list[int]:
+    """The least and the greatest element of an integer constant."""
+    is_constant = isinstance(arg, tvm.ir.GenericConst) and is_integer_tensor(arg.ty)
+    data = arg.value.numpy() if is_constant else None
+    return [] if data is None or not data.size else [int(data.min()), int(data.max())]
 
 
 def _calls_function(mod: tvm.IRModule, call: relax.Call) -> bool:

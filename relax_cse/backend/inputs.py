@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+import ml_dtypes
 import numpy as np
 import tvm
 import tvm_ffi
@@ -11,14 +12,17 @@ from tvm import relax, tirx
 
 from relax_cse.analysis.facts import lookup
 from relax_cse.backend import bodies
-from relax_cse.backend.indices import indexed_extents
+from relax_cse.backend.indices import Use, indexed_extents
 from relax_cse.ir.ffi import collect, handle
 
 # The first symbolic size in each trial. Floats are of both signs, then positive, then negative,
-# which gets past a `log` and to both sides of most tests of the data.
-_FIRST_SIZES = (5, 16, 3)
+# which gets past a `log` and to both sides of most tests of the data. Then values are spread over
+# many magnitudes, and last they are zero wherever they may be.
+_FIRST_SIZES = (5, 16, 3, 7, 2)
+_WIDE, _ZEROS = 3, 4
 _MAX_FLAGS = 5  # all settings of this many are tried, and as many settings of more
-_MAX_INTEGER = 100
+_MAX_INTEGER = 100  # for an index, unless all that happens to it is known
+_WIDEST_INTEGER = 1000  # products of a few such do not overflow 32 bits
 
 
 class Case(NamedTuple):
@@ -69,6 +73,7 @@ def _may_divide(mod: tvm.IRModule) -> bool:
             if isinstance(node, relax.Call):
                 facts = lookup(node.op.name) if isinstance(node.op, tvm.ir.Op) else None
                 divisor = node.args[1] if facts and facts.divides else None
+                divisor = None if isinstance(divisor, tvm.ir.GenericConst) else divisor
             else:
                 divisor = node.b if collect(node.b, tvm.ir.TensorLoad) else None
             if divisor is not None and "int" in str(divisor.ty.dtype):
@@ -101,18 +106,27 @@ class _Maker:
         self._unknown_size = _FIRST_SIZES[trial]
         self.flags = 0
 
-    def value(self, param: relax.Var, extents: list[Any]) -> Any:
-        # An unknown extent is at least 1, or no index at all would be safe.
-        limit = min((self._evaluate(extent) or 1 for extent in extents), default=None)
+    def value(self, param: relax.Var, uses: list[Use]) -> Any:
+        limit = self._safe_indices(uses) if uses else None
         if handle(param) in self._sizes:
             size = self._sizes[handle(param)]
-            return size if limit is None else min(size, limit - 1)
+            return size if limit is None else min(size, limit[-1])
         try:
             return self._of_type(param.ty, limit)
         except UnknownTypeError:
             raise UnknownTypeError(f"no value can be made up for `{param.name}`") from None
 
-    def _of_type(self, ty: Any, limit: int | None) -> Any:
+    def _safe_indices(self, uses: list[Use]) -> range:
+        lows, highs = [], []
+        for extent, (scale, offset, is_exact) in uses:
+            # An unknown extent is at least 1, or no index at all would be safe.
+            last = ((self._evaluate(extent) or 1) - 1 - offset) // scale
+            lows.append(max(0, -(offset // scale)))
+            highs.append(last if is_exact and self._trial == _WIDE else min(last, _MAX_INTEGER - 1))
+        low = max(*lows, int(self._divides and min(highs) > 0))
+        return range(low, max(low, min(highs)) + 1)
+
+    def _of_type(self, ty: Any, limit: range | None) -> Any:
         if isinstance(ty, tvm.ir.TupleType):
             return tuple(self._of_type(field, limit) for field in ty.fields)
         if isinstance(ty, relax.ShapeType):
@@ -130,21 +144,37 @@ class _Maker:
         array = np.asarray(self._draw(shape or (), dtype, limit)).astype(dtype)
         return array.item() if shape is None else array
 
-    def _draw(self, shape: tuple[int, ...], dtype: str, limit: int | None) -> Any:
-        rng = self._rng
+    def _draw(self, shape: tuple[int, ...], dtype: str, limit: range | None) -> Any:
+        rng, trial = self._rng, self._trial
         if dtype == "bool":
             return rng.random(shape) < 0.5
         if "float" in dtype:
-            if self._trial == 0:
-                return rng.standard_normal(shape, np.float32 if dtype != "float64" else np.float64)
-            return rng.uniform(0.05, 1, shape) * (1 if self._trial == 1 else -1)
+            return self._floats(shape, dtype)
         if "int" not in dtype:
             raise UnknownTypeError
+        largest = int(ml_dtypes.iinfo(dtype).max)  # type: ignore[no-untyped-call]
         if limit is not None:
-            return rng.integers(int(self._divides and limit > 1), min(limit, _MAX_INTEGER), shape)
-        values = rng.integers(int(self._divides), 10, shape)
-        is_signed = self._trial == 2 and not dtype.startswith("u")
+            low, high = min(limit[0], largest), min(limit[-1], largest)
+            values = rng.integers(low, high + 1, shape) if trial != _ZEROS else np.full(shape, low)
+            return np.where(rng.random(shape) < 0.2, high, values) if trial == _WIDE else values
+        low = int(self._divides)
+        if trial == _ZEROS:
+            return np.full(shape, low)
+        # A single integer may count the steps of a recursion.
+        is_wide = trial == _WIDE and np.prod(shape) > 1
+        values = rng.integers(low, min(largest, _WIDEST_INTEGER) + 1 if is_wide else 10, shape)
+        is_signed = (trial == 2 or is_wide) and not dtype.startswith("u")
         return values * rng.choice([-1, 1], shape) if is_signed else values
+
+    def _floats(self, shape: tuple[int, ...], dtype: str) -> Any:
+        rng, trial = self._rng, self._trial
+        if trial == 0:
+            return rng.standard_normal(shape, np.float32 if dtype != "float64" else np.float64)
+        if trial == _ZEROS:
+            return np.zeros(shape)
+        if trial == _WIDE:
+            return 10 ** rng.uniform(-3, 2, shape) * rng.choice([-1, -1, 0, 1, 1], shape)
+        return rng.uniform(0.05, 1, shape) * (1 if trial == 1 else -1)
 
     def _shape(self, values: Any, ndim: int) -> tuple[int, ...]:
         if values is None:

@@ -16,6 +16,8 @@ _WORTH_THREADS = 1 << 17
 _TASKS = 256
 _SOFTMAX_MAXIMUM = re.compile(r"T_softmax_maxelem\d*$")
 _VECTOR_DTYPES = {"float32", "float64", "int32", "int64"}
+# TVM marks these as vectorisable, and then has no code for a vector of them.
+_SCALAR_ONLY = {"tirx.cosh", "tirx.sinh"}
 
 
 def elementwise(sch: s_tir.Schedule, block: Any, registers: Registers, threads: bool) -> None:
@@ -143,4 +145,6 @@ def _width(extent: int | None, full: int) -> int:
 
 def _has_vector_form(stage: Stage) -> bool:
     values = [*stage.loads, *(store.value for store in stage.stores)]
-    return all(str(value.ty.dtype) in _VECTOR_DTYPES for value in values)
+    called = {getattr(call.op, "name", "") for call in collect(stage.block.body, tvm.ir.Call)}
+    is_plain = all(str(value.ty.dtype) in _VECTOR_DTYPES for value in values)
+    return is_plain and called.isdisjoint(_SCALAR_ONLY)

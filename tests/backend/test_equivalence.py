@@ -28,7 +28,7 @@ def packed(function):
 def test_equal_modules_with_symbolic_shapes():
     result = compare("R.exp(a) + R.exp(a) + b", "R.exp(a) * R.const(2.0) + b", "n m", "m")
     assert result
-    assert str(result) == "equal: bit for bit, in 3 calls of `main`"
+    assert str(result) == "equal: bit for bit, in 5 calls of `main`"
 
 
 def test_names_the_first_difference_and_its_inputs():
@@ -147,7 +147,7 @@ def test_indices_are_safe_in_callees_and_for_symbolic_sizes():
         def pick(x: V, i: R.Tensor((99,), "int32")): return R.take(x, i, axis=0)
         def main(x: V, i: R.Tensor((99,), "int32")): return Module.pick(x, i)
     """)
-    assert {case.arguments[1].max() for case in generate(mod, "main", 0, {})} == {3}
+    assert {case.arguments[1].max() for case in generate(mod, "main", 0, {})} == {0, 3}
     mod = expression("R.take(a, b, axis=0)", "n", "999 int64")
     for table, indices in (case.arguments for case in generate(mod, "main", 0, {})):
         assert indices.max() == len(table) - 1
