@@ -44,7 +44,7 @@ def report(name: str, model: models.Imported, rounds: int) -> None:
 def main() -> None:
     titles = "Model", "Calls", "Merged, TVM / ours", "TVM (ms)", "Ours (ms)", "Ours / TVM"
     header(*titles, "Our peak (MB)")
-    for name in models.TRANSFORMERS:
+    for name in ("Llama", "GPT-2", "DistilBERT", "T5", "Whisper", "Swin"):
         report(name, models.transformer(name), rounds=300)
     report("distilgpt2, embedded weights", models.distilgpt2(), rounds=7)
 
