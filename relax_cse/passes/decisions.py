@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from relax_cse.analysis.reasons import Obstacle, Reason
-from relax_cse.ir.graph import Node
+from relax_cse.ir.ffi import handle
+from relax_cse.ir.graph import ALIAS, Node
 
 _WHY = {
     Reason.IMPURE: "{subject} has side effects",
@@ -46,6 +47,11 @@ class Decision:
     reason: Reason
     explanation: str
     """The decision and its reason, in plain words."""
+    line: int | None = None
+    """Of the later binding, in the source that it was parsed from."""
+    twin_line: int | None = None
+    # The handles of the two variables, which tell them from namesakes while their module lives.
+    _handles: tuple[int, int] = field(default=(0, 0), compare=False, repr=False)
 
     @property
     def merged(self) -> bool:
@@ -105,13 +111,25 @@ def publish_rewrites(count: int) -> None:
 def _decision(function: str, node: Node, twin: Node | None, obstacle: Obstacle | None) -> Decision:
     names = str(node.var.name), str(twin.var.name) if twin else ""
     repeats = _describe(node) + (f" repeats {_describe(twin)}" if twin else " is constant")
-    if obstacle is None:
-        return Decision(function, *names, Reason.EQUAL, f"{repeats}, and now reuses it")
-    why = _WHY[obstacle.reason].format(
-        subject=_describe(obstacle.subject) if obstacle.subject else "a constant that it reads",
-        culprit=_describe(obstacle.culprit) if obstacle.culprit else "a caller",
-    )
-    return Decision(function, *names, obstacle.reason, f"{repeats}, but {why}")
+    reason, outcome = Reason.EQUAL, "and now reuses it"
+    if obstacle is not None:
+        reason = obstacle.reason
+        outcome = "but " + _WHY[reason].format(
+            subject=_describe(obstacle.subject) if obstacle.subject else "a constant that it reads",
+            culprit=_describe(obstacle.culprit) if obstacle.culprit else "a caller",
+        )
+    lines = _line(node), _line(twin) if twin else None
+    handles = handle(node.var), handle(twin.var) if twin else 0
+    return Decision(function, *names, reason, f"{repeats}, {outcome}", *lines, handles)
+
+
+def _line(node: Node) -> int | None:
+    # A variable that is a binding's whole value has the span of its own definition.
+    value = None if node.kind is ALIAS else node.expr
+    for part in node.binding, value, node.var:
+        if part is not None and (line := getattr(part.span, "line", 0)) > 0:
+            return int(line)
+    return None
 
 
 def _describe(node: Node) -> str:

@@ -56,7 +56,7 @@ class Report:
     def __str__(self) -> str:
         parts = [self._pass_table(), self._op_table(), self._summary()]
         unused = sorted(self.unused_parameters, key=lambda each: -each.bytes)
-        lines = [f"{each.function}: `{each.name}` ({_amount(each.bytes, 'B')})" for each in unused]
+        lines = [f"{each.function}: `{each.name}` ({amount(each.bytes, 'B')})" for each in unused]
         parts.append(_listing("Unused parameters", lines))
         parts.append(_listing("Kept", [f"{each.function}: {each}" for each in self.refusals]))
         return "\n\n".join(filter(None, parts))
@@ -85,7 +85,7 @@ class Report:
         return _table([*rows, ("all calls", sum(before.values()), sum(after.values()))])
 
     def _summary(self) -> str:
-        saved = f"{_amount(self.flops_saved, 'FLOP')} and {_amount(self.bytes_saved, 'B')}"
+        saved = f"{amount(self.flops_saved, 'FLOP')} and {amount(self.bytes_saved, 'B')}"
         lines = [f"Saves about {saved} of results in each run."]
         if self.fusions:
             lines.append(f"Fused kernels: {self.fusions}.")
@@ -98,7 +98,8 @@ def _plain(value: Any) -> Any:
     if isinstance(value, tuple):
         return [*map(_plain, value)]
     if isinstance(value, Decision):
-        return vars(value) | {"reason": value.reason.value}
+        shown = {name: each for name, each in vars(value).items() if not name.startswith("_")}
+        return shown | {"reason": value.reason.value}
     if isinstance(value, Stage | UnusedParameter):
         return dataclasses.asdict(value)
     return dict(value) if isinstance(value, dict) else value
@@ -119,7 +120,7 @@ def _listing(title: str, lines: list[str]) -> str:
     return "\n  ".join([f"{title}:", *shown]) if lines else ""
 
 
-def _amount(number: float, unit: str) -> str:
+def amount(number: float, unit: str) -> str:
     for prefix in "", "k", "M", "G":
         if abs(number) < 999.5:
             return f"{number:.3g} {prefix}{unit}"
