@@ -1,54 +1,16 @@
 """Scoped common-subexpression elimination for Apache TVM's Relax IR, and the passes around it."""
 
-from relax_cse import _versions  # noqa: F401  (checks TVM before anything relies on it)
-from relax_cse.analysis.facts import declare
-from relax_cse.analysis.reasons import Reason
-from relax_cse.backend.build import build
-from relax_cse.backend.equivalence import Comparison, check_equivalent
-from relax_cse.backend.report import BuildReport
-from relax_cse.ir.read import MAX_NESTING
-from relax_cse.passes.cse import EliminateCommonSubexpr
-from relax_cse.passes.dead_code import EliminateDeadCode
-from relax_cse.passes.decisions import Decision, record_decisions
-from relax_cse.passes.definitions import MergeDefinitions
-from relax_cse.passes.folding import FoldConstants
-from relax_cse.passes.fusion import FuseEpilogues
-from relax_cse.passes.identities import EliminateIdentities
-from relax_cse.passes.layer_norm import RecognizeLayerNorm
-from relax_cse.passes.layouts import ElideLayouts
-from relax_cse.passes.operand_order import OrderOperands
-from relax_cse.passes.sharing import ShareWork
-from relax_cse.pipeline.manager import PassError, PassManager
-from relax_cse.pipeline.optimize import Optimize, optimize
-from relax_cse.pipeline.recorder import ReportCollector
-from relax_cse.pipeline.report import Report
-from relax_cse.pipeline.verify import Limits
+import importlib as _importlib
+import typing as _typing
 
-__all__ = [
-    "MAX_NESTING",
-    "BuildReport",
-    "Comparison",
-    "Decision",
-    "ElideLayouts",
-    "EliminateCommonSubexpr",
-    "EliminateDeadCode",
-    "EliminateIdentities",
-    "FoldConstants",
-    "FuseEpilogues",
-    "Limits",
-    "MergeDefinitions",
-    "Optimize",
-    "OrderOperands",
-    "PassError",
-    "PassManager",
-    "Reason",
-    "RecognizeLayerNorm",
-    "Report",
-    "ReportCollector",
-    "ShareWork",
-    "build",
-    "check_equivalent",
-    "declare",
-    "optimize",
-    "record_decisions",
-]
+from relax_cse import _startup
+
+if _typing.TYPE_CHECKING or not _startup.is_command():
+    from relax_cse._api import *  # noqa: F403
+    from relax_cse._api import __all__ as __all__
+else:
+
+    def __getattr__(name):  # a script that the command reads may use the package
+        if name.startswith("_") and name != "__all__":
+            raise AttributeError(name)
+        return getattr(_importlib.import_module("relax_cse._api"), name)

@@ -3,7 +3,7 @@ import re
 
 import relax_cse
 
-LAYERS = ["ir", "analysis", "passes", "pipeline", "backend"]
+LAYERS = ["ir", "analysis", "passes", "pipeline", "backend", "cli"]
 
 
 def test_imports_go_one_way():
@@ -12,4 +12,6 @@ def test_imports_go_one_way():
     for index, layer in enumerate(LAYERS):
         for path in (root / layer).glob("*.py"):
             imported = re.findall(r"(?m)^ *(?:from|import) relax_cse\.?(\w*)", path.read_text())
-            assert set(imported) <= set(LAYERS[: index + 1]), path
+            # Only the last layer may import the package itself, which imports all the others.
+            allowed = LAYERS[: index + 1] + [""] * (layer == LAYERS[-1])
+            assert set(imported) <= set(allowed), path

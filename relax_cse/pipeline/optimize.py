@@ -26,7 +26,7 @@ from relax_cse.pipeline.verify import Limits
 NAME = "relax_cse.Optimize"
 
 
-class _Pipeline(PassManager):
+class Pipeline(PassManager):
     def __init__(
         self,
         *,
@@ -87,13 +87,13 @@ def Optimize(**options: Any) -> tvm.transform.Pass:
         max_growth, evaluator: As for `FoldConstants`.
         disable, max_rounds, verify, limits, dump_dir: As for `PassManager`.
     """
-    pipeline = _Pipeline(**options)
+    pipeline = Pipeline(**options)
     return tvm.transform.module_pass(lambda mod, _: pipeline(mod), opt_level=1, name=NAME)
 
 
 def optimize(mod: tvm.IRModule, **options: Any) -> tuple[tvm.IRModule, Report]:
     """Run `Optimize` with these options, and return the module with a report."""
-    return _Pipeline(**options).run(mod)
+    return Pipeline(**options).run(mod)
 
 
 tvm_ffi.register_global_func(f"transform.{NAME}", Optimize, override=True)

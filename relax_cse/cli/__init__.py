@@ -1,0 +1,1 @@
+"""The `relax-cse` command. `main`, `parser`, `supervisor` and `errors` do not load TVM."""

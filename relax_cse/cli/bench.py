@@ -1,0 +1,83 @@
+"""Times a build beside TVM's stock build of the same module."""
+
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import relax
+
+from relax_cse.backend import targets
+from relax_cse.backend.inputs import UnknownTypeError, generate
+from relax_cse.backend.isolation import ChildError, isolated
+from relax_cse.cli import tables
+from relax_cse.cli.errors import InputError
+from relax_cse.cli.terminal import Terminal
+from relax_cse.ir.program import functions_of, is_public
+
+_SECONDS = 0.5  # for each build, or else for `_LEAST_RUNS`
+_LEAST_RUNS = 3
+_TIMEOUT = 3600.0
+
+
+def compare(mod: tvm.IRModule, ours: Any, target: Any, terminal: Terminal) -> dict[str, Any]:
+    """The seconds of the fastest call of each. The stock build's are None if it does not run."""
+    name = _entry(mod)
+    device = tvm.device(targets.resolve(target).get_target_device_type())
+    if not device.exist:
+        raise InputError(f"--bench needs the device that it was built for, and found no {device}")
+    try:
+        arguments = next(generate(mod, name, 0, {})).arguments
+    except UnknownTypeError as error:
+        raise InputError(f"cannot time `{name}`: {error}") from None
+
+    def timed(build: Callable[[], Any]) -> float:
+        def job() -> Iterator[float]:
+            yield _fastest(build(), name, arguments, device)
+
+        # A stock build may crash. But a GPU cannot be used after a fork.
+        return min(isolated(job, _TIMEOUT) if device == tvm.cpu() else job())
+
+    seconds: dict[str, Any] = {"stock": None}
+    with terminal.step("timing our build"):
+        seconds["relax_cse"] = timed(lambda: ours)
+    rows = [("relax-cse", f"{1e3 * seconds['relax_cse']:.3f}", "")]
+    try:
+        with terminal.step("timing the stock build"):
+            seconds["stock"] = stock = timed(lambda: tvm.compile(mod, target))
+        speed_up = f"{stock / seconds['relax_cse']:.1f}x"
+        rows = [("tvm.compile", f"{1e3 * stock:.3f}", "1.0x"), (*rows[0][:2], speed_up)]
+    except ChildError as error:
+        terminal.say(f"The stock build could not be timed: it {str(error)[:300]}")
+    terminal.say()
+    terminal.show(tables.table((f"Build of {name}", "Fastest call (ms)", "Speed"), rows))
+    return seconds
+
+
+def _entry(mod: tvm.IRModule) -> str:
+    names = sorted(
+        name
+        for name, function in functions_of(mod).items()
+        if isinstance(function, relax.Function) and is_public(name, function)
+    )
+    if not names:
+        raise InputError("there is no public function to time")
+    return "main" if "main" in names else names[0]
+
+
+def _fastest(executable: Any, name: str, arguments: tuple[Any, ...], device: Any) -> float:
+    def placed(value: Any) -> Any:
+        if type(value) is tuple:
+            return tuple(map(placed, value))
+        return tvm.runtime.tensor(value, device) if isinstance(value, np.ndarray) else value
+
+    function, given = relax.VirtualMachine(executable, device)[name], placed(arguments)
+    times: list[float] = []
+    end = time.perf_counter() + _SECONDS
+    while len(times) < _LEAST_RUNS or time.perf_counter() < end:
+        start = time.perf_counter()
+        function(*given)
+        device.sync()
+        times.append(time.perf_counter() - start)
+    return min(times)

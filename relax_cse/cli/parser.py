@@ -1,0 +1,115 @@
+"""The commands and their options."""
+
+import argparse
+import importlib.metadata
+import math
+import re
+from typing import Any
+
+_INPUT = "TVMScript (.py), TVM JSON (.json), ONNX (.onnx), torch.export (.pt2), or - for stdin"
+_EPILOG = """Exit status: 0 done, 1 results differ, 2 bad input or usage.
+Reading TVMScript or .pt2 can run code from the file."""
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        try:
+            print(f"relax-cse {importlib.metadata.version('relax-cse')}")
+        except importlib.metadata.PackageNotFoundError:
+            print("relax-cse (not installed)")
+        parser.exit()
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="relax-cse",
+        description="Removes redundant work from a TVM Relax program, checks it, and compiles it.",
+        epilog=_EPILOG,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,  # or a new option could break a script
+    )
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str, *inputs: str) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        for label in inputs:
+            sub.add_argument(label.lower(), metavar=label, help=_INPUT)
+        if inputs:
+            _add_input_options(sub)
+        sub.add_argument("--json", action="store_true", help="print the findings to stdout as JSON")
+        return sub
+
+    optimize = command("optimize", "remove redundant work, and show what went", "INPUT")
+    optimize.add_argument("-o", "--output", help="a .py or .json file (default: stdout)")
+    optimize.add_argument("--check", action="store_true", help="run both versions and compare")
+    _add_pass_options(optimize)
+    _add_check_options(optimize)
+
+    _add_pass_options(command("explain", "list what merges, and why each duplicate stays", "INPUT"))
+
+    build = command("build", "optimise and compile to a shared library", "INPUT")
+    build.add_argument("-o", "--output", help="the library, such as model.so")
+    build.add_argument("--target", default="llvm", help="llvm (default), cuda, or a target as JSON")
+    build.add_argument("--arch", help="the GPU to build for without having it, such as sm_90")
+    build.add_argument("--bench", action="store_true", help="time it beside TVM's stock build")
+
+    _add_check_options(command("check", "run two modules, and compare their results", "A", "B"))
+    command("passes", "list the passes")
+    return parser
+
+
+def _add_input_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--shape",
+        action="append",
+        default=[],
+        type=_shape,
+        metavar="NAME=1x128",
+        help="fix the shape of a dynamic input; may be repeated",
+    )
+    parser.add_argument("--module", metavar="NAME", help="which module, if a script has several")
+
+
+def _add_pass_options(parser: argparse.ArgumentParser) -> None:
+    names: dict[str, Any] = {"action": "extend", "type": _names, "metavar": "A,B"}
+    parser.add_argument("--passes", **names, help="run just these, once and in order")
+    parser.add_argument("--disable-pass", **names, default=[], help="leave these out")
+    parser.add_argument("--fast-math", action="store_true", help="allow float results to change")
+    parser.add_argument("--fuse", action="store_true", help="fuse elementwise ops into kernels")
+    parser.add_argument("--dump-dir", metavar="DIR", help="write the program after each change")
+    parser.add_argument("--html", metavar="FILE", help="write a report to open in a browser")
+
+
+def _add_check_options(parser: argparse.ArgumentParser) -> None:
+    for name, kind in ("rtol", "relative"), ("atol", "absolute"):
+        parser.add_argument(f"--{name}", type=_tolerance, help=f"the {kind} tolerance for floats")
+    parser.add_argument("--seed", type=_seed, default=0, help="for the inputs that are generated")
+
+
+def _shape(text: str) -> tuple[str, tuple[int, ...]]:
+    found = re.fullmatch(r"(.+)[=:]\s*[(\[]?\s*((?:\d+\s*[x,]\s*)*\d*)\s*[)\]]?", text.strip())
+    if not found:
+        raise argparse.ArgumentTypeError(f"`{text}` is not of the form NAME=1x128")
+    return found[1].strip(), tuple(map(int, re.findall(r"\d+", found[2])))
+
+
+def _names(text: str) -> list[str]:
+    if not (names := text.replace(",", " ").split()):
+        raise argparse.ArgumentTypeError("no pass is named; `relax-cse passes` lists them")
+    return names
+
+
+def _tolerance(text: str) -> float:
+    try:
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"`{text}` is not a number from 0 up")
+
+
+def _seed(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"`{text}` is not a whole number from 0 up")
+    return int(text)

@@ -1,0 +1,80 @@
+"""Fixes the shapes of dynamic inputs."""
+
+import re
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import tvm
+from tvm import relax
+
+from relax_cse.analysis import types
+from relax_cse.cli.errors import InputError, explained
+from relax_cse.ir.program import functions_of, is_public
+
+Shape = tuple[int, ...]
+
+
+def by_input(
+    shapes: Mapping[str, Shape], inputs: Collection[str], is_strict: bool
+) -> dict[str, Shape]:
+    """`shapes`, under the names that `inputs` have. TVM's importers write `x.1` as `x_1`."""
+
+    def spelling(name: str) -> str:
+        return re.sub(r"^input_(?=[^A-Za-z_])", "", name).replace(".", "_")
+
+    alike, found = {spelling(name): name for name in inputs}, {}
+    for name, shape in shapes.items():
+        if (own := name if name in inputs else alike.get(spelling(name))) is not None:
+            found[own] = shape
+        elif is_strict:
+            listed = ", ".join([*inputs][:20]) or "none"
+            raise InputError(f"--shape names `{name}`, but the inputs are {listed}")
+    return found
+
+
+def check_fit(name: str, shape: Shape, declared: Sequence[Any], sizes: dict[Any, int]) -> None:
+    """`declared` has a number, a symbol or None for each axis. `sizes` gains the symbols."""
+    if len(shape) != len(declared):
+        raise InputError(f"--shape gives `{name}` {len(shape)} axes, but it has {len(declared)}")
+    for axis, (size, have) in enumerate(zip(shape, declared, strict=True)):
+        fixed = have if isinstance(have, int | None) else sizes.setdefault(have, size)
+        if fixed not in (None, size):
+            raise InputError(
+                f"--shape gives axis {axis} of `{name}` size {size}, but it is {fixed}"
+            )
+
+
+def specialise(mod: tvm.IRModule, shapes: Mapping[str, Shape], is_strict: bool) -> tvm.IRModule:
+    public = {
+        name: function
+        for name, function in sorted(functions_of(mod).items())
+        if isinstance(function, relax.Function) and is_public(name, function)
+    }
+    tensors = (param for each in public.values() for param in each.params if _is_tensor(param))
+    shapes = by_input(shapes, dict.fromkeys(str(param.name) for param in tensors), is_strict)
+    for name, function in public.items():
+        given = [(each, shapes[each.name]) for each in function.params if each.name in shapes]
+        sizes: dict[Any, int] = {}
+        for param, shape in given:
+            check_fit(param.name, shape, _declared(param.ty, len(shape)), sizes)
+        if sizes:
+            with explained("TVM cannot apply --shape"):
+                mod = relax.transform.BindSymbolicVars(sizes, name)(mod)
+        for param in mod[name].params:
+            if param.name in shapes and types.static_extents(param.ty) != [*shapes[param.name]]:
+                raise InputError(f"--shape cannot fix `{param.name}`, whose type is {param.ty}")
+    return mod
+
+
+def _is_tensor(param: relax.Var) -> bool:
+    return type(param.ty) is relax.TensorType
+
+
+def _declared(ty: Any, rank: int) -> list[Any]:
+    sizes = types.extents(ty)
+    if sizes is None:
+        return [None] * rank
+    return [
+        int(size) if type(size) is tvm.tirx.IntImm else size if type(size) is relax.Var else None
+        for size in sizes
+    ]
