@@ -14,6 +14,14 @@ def test_first_pass(capsys):
     assert "same bits" in printed
 
 
+@pytest.mark.parametrize("name", sorted(path.stem for path in (ROOT / "tutorials").glob("*.py")))
+def test_each_tutorial_meets_its_own_assertions(name, capsys):
+    if name == "from_pytorch":
+        pytest.importorskip("torch")
+    runpy.run_path(str(ROOT / "tutorials" / f"{name}.py"))
+    assert capsys.readouterr().out
+
+
 @pytest.mark.parametrize(
     "page", ["README.md", "docs/api.md", "docs/optimize.md", "docs/pipeline.md"]
 )

@@ -98,3 +98,15 @@ assert [each.tobytes() for each in before] == [each.tobytes() for each in after]
 for gradient in after[1:]:
     np.testing.assert_allclose(gradient, x.T @ np.ones((8, 32)), atol=1e-5)
 print("\nThe loss and all four gradients have the same bits as before.")
+
+# %%
+# The whole pipeline
+# ------------------
+# ``optimize`` runs CSE along with the passes that expose and clean up redundancy. It checks the
+# module after each, and reports what they did. Its outputs keep storage of their own, so three of
+# the gradients are copies of the fourth.
+
+pipelined, report = relax_cse.optimize(training)
+print(f"\n{report}")
+assert backward_matmuls(pipelined) == 1
+assert [each.tobytes() for each in run(pipelined)] == [each.tobytes() for each in before]
