@@ -47,9 +47,9 @@ class Decision:
     reason: Reason
     explanation: str
     """The decision and its reason, in plain words."""
-    line: int | None = None
+    line: int | None = field(default=None, compare=False)
     """Of the later binding, in the source that it was parsed from."""
-    twin_line: int | None = None
+    twin_line: int | None = field(default=None, compare=False)
     # The handles of the two variables, which tell them from namesakes while their module lives.
     _handles: tuple[int, int] = field(default=(0, 0), compare=False, repr=False)
 

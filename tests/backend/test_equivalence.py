@@ -149,7 +149,9 @@ def test_indices_are_safe_in_callees_and_for_symbolic_sizes():
     """)
     assert {case.arguments[1].max() for case in generate(mod, "main", 0, {})} == {0, 3}
     mod = expression("R.take(a, b, axis=0)", "n", "999 int64")
-    for table, indices in (case.arguments for case in generate(mod, "main", 0, {})):
+    *drawn, (_, zeros) = (case.arguments for case in generate(mod, "main", 0, {}))
+    assert not zeros.any()
+    for table, indices in drawn:
         assert indices.max() == len(table) - 1
 
 
