@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from relax_cse.analysis import types, views
 from relax_cse.analysis.calls import Calls
 from relax_cse.analysis.facts import Work, lookup
+from relax_cse.analysis.union_find import find
 from relax_cse.ir.graph import CALL, FUNCTION, IF, LITERAL, PARAM, TUPLE, Node
 
 
@@ -43,7 +44,7 @@ class Outputs:
         if node not in self._returned or self._base(node) is self._base(source):
             return True
         own, other = self._group(node), self._group(source)
-        if self._weights[other] > (1 if self._find(own) is other else 0):
+        if self._weights[other] > (1 if find(self._parent, own) is other else 0):
             return False
         self._join(node, source)
         self._mark_returned(source)
@@ -95,7 +96,7 @@ class Outputs:
                 links += [(node, source) for source in sources]
         for link in links:
             self._join(*link)
-        return self._find(start)
+        return find(self._parent, start)
 
     def _own_weight(self, node: Node) -> int:
         if self._is_input(node):
@@ -107,17 +108,10 @@ class Outputs:
         return 0
 
     def _join(self, one: Node, other: Node) -> None:
-        one, other = self._find(one), self._find(other)
+        one, other = find(self._parent, one), find(self._parent, other)
         if one is not other:
             self._parent[one] = other
             self._weights[other] += self._weights.pop(one, 0)
-
-    def _find(self, node: Node) -> Node:
-        parent = self._parent
-        while parent[node] is not node:
-            parent[node] = parent[parent[node]]
-            node = parent[node]
-        return node
 
 
 def may_become_view(call: Node) -> bool:

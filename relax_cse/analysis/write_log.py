@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from relax_cse.analysis.calls import Place
+from relax_cse.analysis.union_find import find
 from relax_cse.ir import trampoline
 from relax_cse.ir.graph import Node, Scope
 from relax_cse.ir.trampoline import Recursive
@@ -49,7 +50,7 @@ class WriteLog:
                 pending += sources
                 links += [(source, place) for source in sources]
         for one, other in links:
-            self._parent[self._find(one)] = self._find(other)
+            self._parent[find(self._parent, one)] = find(self._parent, other)
         self._writes.append((write, targets[0]))
         return reached
 
@@ -64,13 +65,6 @@ class WriteLog:
         found = [_on_path(self._all.get(group, ()), start, later) for group in self._groups(place)]
         return min(filter(None, found), key=_position, default=None)
 
-    def _find(self, place: Place) -> Place:
-        parent = self._parent
-        while parent[place] is not place:
-            parent[place] = parent[parent[place]]
-            place = parent[place]
-        return place
-
     def _groups(self, place: Place) -> frozenset[Place | None]:
         """The groups that `place` may span, where None is the group of all writes."""
         if place not in self._groups_of:
@@ -80,7 +74,7 @@ class WriteLog:
     def _collect_groups(self, place: Place) -> Recursive[None]:
         groups: frozenset[Place | None] = frozenset()
         if place in self._parent:
-            groups = frozenset([self._find(place)])
+            groups = frozenset([find(self._parent, place)])
         else:
             for source in self._sources(place):
                 if source not in self._groups_of:
@@ -101,7 +95,7 @@ class WriteLog:
     def _index(self, writes: Iterable[tuple[Write, Place]]) -> dict[Place | None, list[Write]]:
         index: defaultdict[Place | None, list[Write]] = defaultdict(list)
         for write, place in sorted(writes, key=lambda entry: entry[0].position):
-            index[self._find(place)].append(write)
+            index[find(self._parent, place)].append(write)
             index[None].append(write)
         return index
 

@@ -14,7 +14,7 @@ from relax_cse.backend.isolation import ChildError, isolated
 from relax_cse.cli import tables
 from relax_cse.cli.errors import InputError
 from relax_cse.cli.terminal import Terminal
-from relax_cse.ir.program import functions_of, is_public
+from relax_cse.ir.program import entry_points
 
 _SECONDS = 0.5  # for each build, or else for `_LEAST_RUNS`
 _LEAST_RUNS = 3
@@ -56,11 +56,7 @@ def compare(mod: tvm.IRModule, ours: Any, target: Any, terminal: Terminal) -> di
 
 
 def _entry(mod: tvm.IRModule) -> str:
-    names = sorted(
-        name
-        for name, function in functions_of(mod).items()
-        if isinstance(function, relax.Function) and is_public(name, function)
-    )
+    names = [*entry_points(mod)]
     if not names:
         raise InputError("there is no public function to time")
     return "main" if "main" in names else names[0]

@@ -44,7 +44,8 @@ def optimize(options: Namespace, terminal: Terminal) -> int:
 def explain(options: Namespace, terminal: Terminal) -> int:
     _, _, report = _optimized(options, terminal)
     if options.json:
-        terminal.json({key: report.to_dict()[key] for key in ("merges", "refusals")})
+        findings = report.to_dict()
+        terminal.json({key: findings[key] for key in ("merges", "refusals")})
     else:
         is_script = Path(options.input).suffix.lower() == ".py"
         tables.show_decisions(terminal, report, options.input if is_script else None)

@@ -9,7 +9,7 @@ from tvm import relax
 
 from relax_cse.analysis import types
 from relax_cse.cli.errors import InputError, explained
-from relax_cse.ir.program import functions_of, is_public
+from relax_cse.ir.program import entry_points
 
 Shape = tuple[int, ...]
 
@@ -45,11 +45,7 @@ def check_fit(name: str, shape: Shape, declared: Sequence[Any], sizes: dict[Any,
 
 
 def specialise(mod: tvm.IRModule, shapes: Mapping[str, Shape], is_strict: bool) -> tvm.IRModule:
-    public = {
-        name: function
-        for name, function in sorted(functions_of(mod).items())
-        if isinstance(function, relax.Function) and is_public(name, function)
-    }
+    public = entry_points(mod)
     tensors = (param for each in public.values() for param in each.params if _is_tensor(param))
     shapes = by_input(shapes, dict.fromkeys(str(param.name) for param in tensors), is_strict)
     for name, function in public.items():

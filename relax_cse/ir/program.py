@@ -36,6 +36,15 @@ def is_public(name: str, function: Any) -> bool:
     return name == "main" or function.attrs.get("global_symbol") is not None
 
 
+def entry_points(mod: tvm.IRModule) -> dict[str, relax.Function]:
+    """The public Relax functions, in the order of their names."""
+    return {
+        name: function
+        for name, function in sorted(functions_of(mod).items())
+        if isinstance(function, relax.Function) and is_public(name, function)
+    }
+
+
 class Callee(NamedTuple):
     name: str | None = None
     function: Node | None = None  # if it is a Relax function, local or global
