@@ -17,7 +17,7 @@ from relax_cse.passes.identities import EliminateIdentities
 from relax_cse.passes.layer_norm import RecognizeLayerNorm
 from relax_cse.passes.layouts import ElideLayouts
 from relax_cse.passes.operand_order import OrderOperands
-from relax_cse.passes.sharing import ShareWork
+from relax_cse.passes.share_work import ShareWork
 from relax_cse.pipeline.manager import PassError, PassManager
 from relax_cse.pipeline.optimize import Optimize, optimize
 from relax_cse.pipeline.recorder import ReportCollector

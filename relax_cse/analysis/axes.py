@@ -1,58 +1,26 @@
 """One spelling for the axes in an op's attributes: counted from the front, and sorted if a set."""
 
-import enum
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import tvm
 import tvm_ffi
 
 from relax_cse.analysis import types
+from relax_cse.analysis.facts import Axes, facts_of
 from relax_cse.ir.ffi import items
 from relax_cse.ir.graph import TUPLE, Node
 
 Source = Callable[[Node], Node]
 
 
-class _Default(enum.Enum):
-    """What `axis=None` means."""
-
-    OTHER = enum.auto()
-    ALL = enum.auto()
-    REVERSED = enum.auto()
+def _itself(node: Node) -> Node:
+    return node
 
 
-class _Axes(NamedTuple):
-    field: str = "axis"
-    is_set: bool = False
-    of_result: bool = False  # counted in the result, not in the first operand
-    default: _Default = _Default.OTHER
-
-
-_TABLE = {
-    f"relax.{name}": axes
-    for names, axes in [
-        (
-            """argmax argmin argsort concat cumprod cumsum dequantize flip gather_elements quantize
-            repeat scatter_elements slice_scatter sort split take topk
-            nn.log_softmax nn.prelu nn.softmax""",
-            _Axes(),
-        ),
-        ("max mean min prod std sum variance", _Axes(is_set=True, default=_Default.ALL)),
-        ("median squeeze", _Axes(is_set=True)),
-        ("expand_dims", _Axes(is_set=True, of_result=True)),
-        ("one_hot stack", _Axes(of_result=True)),
-        ("permute_dims", _Axes("axes", default=_Default.REVERSED)),
-        ("nn.group_norm nn.instance_norm nn.layer_norm nn.rms_norm", _Axes("axes")),
-        ("reverse_sequence", _Axes("seq_axis")),
-    ]
-    for name in names.split()
-}
-
-
-def normal_fields(call: Node, source: Source) -> dict[str, Any]:
+def normal_fields(call: Node, source: Source = _itself) -> dict[str, Any]:
     """The attributes of `call` that name axes, in their normal spelling."""
-    axes = _TABLE.get(call.op or "")
+    axes = facts_of(call.op).axes
     if axes is None or not call.operands:
         return {}
     rank = _ndim(call) if axes.of_result else _operand_rank(call, source)
@@ -63,7 +31,7 @@ def normal_fields(call: Node, source: Source) -> dict[str, Any]:
 
 def named(call: Node) -> Any:
     """The axis or axes that `call` names, in their normal spelling. None if its rank is unknown."""
-    return next(iter(normal_fields(call, lambda node: node).values()), None)
+    return next(iter(normal_fields(call).values()), None)
 
 
 def only_moves_unit_axes(permute: Node) -> bool:
@@ -75,7 +43,7 @@ def only_moves_unit_axes(permute: Node) -> bool:
     return others == sorted(others)
 
 
-def sliced(call: Node, source: Source) -> tuple[int, ...] | None:
+def sliced(call: Node, source: Source = _itself) -> tuple[int, ...] | None:
     """The axes of a `strided_slice`, which are an operand, in their normal spelling."""
     rank = _operand_rank(call, source)
     axes = [axis.maker.expr for axis in call.operands[1].maker.operands]
@@ -84,10 +52,9 @@ def sliced(call: Node, source: Source) -> tuple[int, ...] | None:
     return tuple([_wrap(axis.value, rank) for axis in axes])
 
 
-def _normal(value: Any, rank: int, axes: _Axes) -> Any:
+def _normal(value: Any, rank: int, axes: Axes) -> Any:
     if value is None:
-        every = tuple(range(rank))
-        return {_Default.ALL: every, _Default.REVERSED: every[::-1]}.get(axes.default)
+        return tuple(range(rank))[:: axes.default_step] if axes.default_step else None
     if type(value) is not tvm_ffi.Array:
         return _wrap(int(value), rank)
     wrapped = [_wrap(int(axis), rank) for axis in items(value)]

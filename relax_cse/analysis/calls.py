@@ -10,7 +10,7 @@ from typing import NamedTuple
 import tvm
 
 from relax_cse.analysis import types, views
-from relax_cse.analysis.facts import Facts, lookup, pick
+from relax_cse.analysis.facts import CONVENTIONS, Convention, Facts, facts_of, lookup, pick
 from relax_cse.analysis.kernels import kernel_facts
 from relax_cse.analysis.reasons import Reason
 from relax_cse.ir.ffi import items, type_leaves
@@ -40,30 +40,6 @@ class Effect(NamedTuple):
 NO_EFFECT = Effect()
 
 
-class Convention(NamedTuple):
-    """How an op passes its operands on to the callee, which is the first of them."""
-
-    in_tuple: bool = False  # the arguments come as one tuple
-    fills_result: bool = False  # the result is allocated first, and passed after them
-    pure: bool = True
-
-
-CONVENTIONS = {
-    "relax.call_tir": Convention(in_tuple=True, fills_result=True),
-    "relax.call_tir_with_grad": Convention(in_tuple=True, fills_result=True),
-    "relax.call_tir_inplace": Convention(in_tuple=True, fills_result=True),
-    "relax.dist.call_tir_local_view": Convention(in_tuple=True, fills_result=True),
-    "relax.call_dps_packed": Convention(in_tuple=True, fills_result=True),
-    "relax.call_pure_packed": Convention(),
-    "relax.call_inplace_packed": Convention(),
-    "relax.call_py_func": Convention(in_tuple=True),
-    "relax.invoke_pure_closure": Convention(in_tuple=True),
-    "relax.invoke_closure": Convention(in_tuple=True, pure=False),
-    "relax.call_builtin_with_ctx": Convention(in_tuple=True, pure=False),
-    "relax.vm.call_tir_dyn": Convention(in_tuple=True, pure=False),
-}
-
-
 class Invocation(NamedTuple):
     """A call with its convention removed."""
 
@@ -86,7 +62,7 @@ class Calls:
 
     def is_plain(self, op: str | None) -> bool:
         """Whether no call of `op` can write anything or need repeating."""
-        facts = lookup(op) if op is not None and op not in CONVENTIONS else None
+        facts = lookup(op) if op not in CONVENTIONS else None
         return facts is not None and not (facts.barrier or facts.writes or op in self._exempt)
 
     def invocation(self, call: Node) -> Invocation:
@@ -97,7 +73,7 @@ class Calls:
     def effect(self, call: Node) -> Effect:
         invocation = self.invocation(call)
         effect = self._of_callee(call, invocation)
-        if call.op in ("relax.call_tir_inplace", "relax.call_inplace_packed"):
+        if invocation.convention.in_place:
             targets = _in_place(call, invocation)
             writes = dict.fromkeys([*effect.writes, *targets])
             effect = effect._replace(writes=list(writes), shares=[*effect.shares, *targets])
@@ -112,7 +88,7 @@ class Calls:
         invocation = self.invocation(call)
         name, _, kernel = invocation.callee
         if invocation.operand is None:
-            facts = lookup(name or "")
+            facts = lookup(name)
             copies = facts is not None and views.op_may_only_copy(call, facts)
         else:
             copies = kernel is not None and self._kernel_only_copies(kernel)
@@ -143,7 +119,7 @@ class Calls:
             return self._of_function(function, invocation)
         if kernel is not None:
             return _of_kernel(self.kernel_facts(kernel), invocation)
-        if facts := lookup(name or ""):
+        if facts := lookup(name):
             return _of_facts(facts, call, invocation)
         takes_object = any(map(self._holds_object, filter(_is_writable, invocation.args)))
         return _of_unknown(call, invocation, takes_object)
@@ -223,5 +199,4 @@ def _is_writable(node: Node) -> bool:
 
 
 def _is_allocation(node: Node) -> bool:
-    facts = lookup(node.maker.op or "")
-    return facts is not None and facts.barrier is Reason.ALLOCATES
+    return facts_of(node.maker.op).barrier is Reason.ALLOCATES

@@ -7,7 +7,7 @@ from tvm import relax, tirx
 
 from relax_cse.analysis import constants, types, views
 from relax_cse.analysis.cost import size_in_bytes
-from relax_cse.analysis.facts import lookup
+from relax_cse.analysis.facts import facts_of, lookup
 from relax_cse.analysis.hazards import Hazard, hazards
 from relax_cse.analysis.kernels import kernel_may_trap
 from relax_cse.analysis.module import Analysis
@@ -16,9 +16,6 @@ from relax_cse.ir.ffi import type_leaves
 from relax_cse.ir.graph import CALL, FIELD, LITERAL, TUPLE, Graph, Node
 
 _SCALARS = (tirx.IntImm, tirx.FloatImm, tvm.ir.StringImm)
-_TAKE_SHAPES = frozenset(
-    f"relax.{name}" for name in "broadcast_to full ones reshape shape_to_tensor zeros".split()
-)
 
 
 class ConstantExpressions:
@@ -60,7 +57,7 @@ class ConstantExpressions:
             return all(f.maker.kind is not TUPLE and self._is_known(f, user) for f in fields)
         if maker.kind is not LITERAL:
             if maker not in self.hazards:
-                return user.op in _TAKE_SHAPES and _is_static_shape(operand)
+                return facts_of(user.op).takes_shape and _is_static_shape(operand)
             return not self._effects.result_written(maker)
         if not views.is_tensor_constant(maker):
             is_kernel = user.op == "relax.call_tir" and operand is user.operands[0]
@@ -96,7 +93,7 @@ class ConstantExpressions:
         if call.op == "relax.call_tir":
             kernel = self._effects.calls.invocation(call).callee.kernel
             return kernel is not None and not kernel_may_trap(kernel)
-        facts = lookup(call.op or "")
+        facts = lookup(call.op)
         if facts is None or facts.aliases:  # what passes its operand on is a marker, or a view
             return False
         return len(read_by(call)) == len(call.operands) or _is_static_tensor(call.operands[0].ty)
@@ -112,9 +109,7 @@ class ConstantExpressions:
 
 def read_by(node: Node) -> Sequence[Node]:
     """The operands whose values matter."""
-    facts = lookup(node.op or "")
-    only_type = node.op == "relax.full_like" or (facts is not None and not facts.reads_elements)
-    return node.operands[1:] if only_type else node.operands
+    return node.operands if facts_of(node.op).reads_first else node.operands[1:]
 
 
 def _leaves(node: Node) -> list[Node]:

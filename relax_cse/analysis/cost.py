@@ -12,7 +12,7 @@ from tvm import relax, tirx
 
 from relax_cse.analysis import types
 from relax_cse.analysis.calls import Calls
-from relax_cse.analysis.facts import Work, lookup
+from relax_cse.analysis.facts import Work, facts_of, lookup
 from relax_cse.ir import trampoline
 from relax_cse.ir.ffi import items
 from relax_cse.ir.graph import CALL, TUPLE, Node
@@ -65,8 +65,7 @@ class Costs:
             return self._kernel_work(kernel)
         if node.op == "relax.matmul" and any(_is_vector(each.ty) for each in node.operands):
             return Work.REDUCE
-        facts = lookup(node.op or "")
-        return facts.work if facts else Work.OTHER
+        return facts_of(node.op).work
 
     def flops(self, call: Node) -> int:
         """The arithmetic of an op or a kernel, with one operation for each elementwise function."""
@@ -100,8 +99,7 @@ class Costs:
         )
 
     def _fuses(self, node: Node) -> bool:
-        facts = lookup(node.op or "")
-        is_opaque = (facts is not None and facts.indexes) or is_unfusable_reshape(node)
+        is_opaque = facts_of(node.op).indexes or is_unfusable_reshape(node)
         return self.work(node) is not Work.OTHER and not is_opaque
 
     def _largest_read(self, node: Node) -> Recursive[int]:
@@ -109,20 +107,17 @@ class Costs:
         node = node.maker
         if node not in self._read_bytes:
             if node.kind is TUPLE or (node.kind is CALL and self.work(node) in CHEAP):
-                facts, sizes = lookup(node.op or ""), []
-                for operand in node.operands if facts is None or facts.reads_elements else ():
+                sizes = []
+                for operand in node.operands if facts_of(node.op).reads_first else ():
                     sizes.append((yield self._largest_read(operand)))
-                is_filled = node.op == "relax.full_like"
-                self._read_bytes[node] = 0 if is_filled else max(sizes, default=0)
+                self._read_bytes[node] = max(sizes, default=0)
             else:
                 self._read_bytes[node] = size_in_bytes(node.ty)
         return self._read_bytes[node]
 
 
 def is_unfusable_reshape(node: Node) -> bool:
-    """With symbolic sizes, TVM fuses `expand_dims` and `squeeze`, but no other reshape."""
-    is_general = node.op in ("relax.reshape", "relax.flatten", "relax.nn.batch_flatten")
-    return is_general and types.static_extents(node.ty) is None
+    return facts_of(node.op).fuses_only_if_static and types.static_extents(node.ty) is None
 
 
 def _is_vector(ty: Any) -> bool:

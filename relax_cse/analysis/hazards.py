@@ -6,7 +6,7 @@ import numpy as np
 from tvm import relax
 
 from relax_cse.analysis import axes, types
-from relax_cse.analysis.facts import lookup
+from relax_cse.analysis.facts import facts_of
 from relax_cse.ir.graph import TUPLE, Node
 
 
@@ -41,8 +41,8 @@ class Hazard(NamedTuple):
 
 def hazards(call: Node) -> list[Hazard] | None:
     """None if the safe values cannot be told. The operands must have static shapes."""
-    facts = lookup(call.op or "")
-    if facts is None or not (facts.divides or facts.indexes):
+    facts = facts_of(call.op)
+    if not (facts.divides or facts.indexes):
         return []
     data, *others = call.operands
     if facts.divides:

@@ -6,12 +6,10 @@ from typing import Any
 import tvm
 
 from relax_cse.analysis import axes, types, views
-from relax_cse.analysis.facts import lookup
+from relax_cse.analysis.facts import facts_of
 from relax_cse.analysis.terms import Terms
 from relax_cse.ir.ffi import field_names, items
 from relax_cse.ir.graph import CALL, FIELD, LITERAL, TUPLE, Node
-
-_EXACT_UNLESS_ZERO = frozenset({"relax.add", "relax.subtract", "relax.multiply", "relax.divide"})
 
 
 def exact_key(
@@ -45,7 +43,9 @@ def _is_compiled_in(literal: Node, op: str) -> bool:
     if not views.is_tensor_constant(literal) or literal.expr.value.ndim:
         return False
     value = literal.expr.value
-    return "float" in str(value.dtype) and (op not in _EXACT_UNLESS_ZERO or value.numpy() == 0)
+    if "float" not in str(value.dtype):
+        return False
+    return not facts_of(op).simplifies_only_zero or bool(value.numpy() == 0)
 
 
 def _spelling(call: Node, operands: list[Hashable], source: axes.Source) -> Hashable:
@@ -56,15 +56,15 @@ def _spelling(call: Node, operands: list[Hashable], source: axes.Source) -> Hash
     elif len(operands) == 2 and (mirror := _mirror(call)):
         return frozenset([(op, *operands), (mirror, *operands[::-1])])
     elif op == "relax.call_pure_packed" and len(operands) == 3:
-        facts = lookup(getattr(call.operands[0].maker.expr, "global_symbol", ""))
-        if facts and facts.mirror:
+        callee = getattr(call.operands[0].maker.expr, "global_symbol", None)
+        if facts_of(callee).mirror:
             return op, operands[0], frozenset(operands[1:])
     return op, *operands
 
 
 def _mirror(call: Node) -> str | None:
-    facts = lookup(call.op or "")
-    if facts is None or (facts.mirror_needs_integers and not types.is_integer_tensor(call.ty)):
+    facts = facts_of(call.op)
+    if facts.mirror_needs_integers and not types.is_integer_tensor(call.ty):
         return None
     return facts.mirror
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from relax_cse.analysis import types
 from relax_cse.analysis.bodies import body_key, rough_body_key
-from relax_cse.analysis.facts import lookup
+from relax_cse.analysis.facts import facts_of
 from relax_cse.analysis.keys import exact_key
 from relax_cse.analysis.scalars import has_opaque_scalar
 from relax_cse.analysis.terms import Incomparable
@@ -36,9 +36,7 @@ class Twins:
         self._filed: set[Node] = set()  # those of them that have an exact key too
         self._leaders: dict[Hashable, Node] = {}  # by exact key
         self._symmetric = {
-            op: min(op, facts.mirror)
-            for op in values.graph.ops
-            if op is not None and (facts := lookup(op)) is not None and facts.mirror is not None
+            op: min(op, mirror) for op in values.graph.ops if op and (mirror := facts_of(op).mirror)
         } | {"relax.call_pure_packed": ""}  # its callee may be commutative
 
     def add(self, node: Node) -> Node:

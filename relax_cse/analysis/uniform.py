@@ -6,12 +6,10 @@ import numpy as np
 
 from relax_cse.analysis import constants, types, views
 from relax_cse.analysis.effects import Effects
-from relax_cse.analysis.facts import Work, lookup
+from relax_cse.analysis.facts import facts_of
 from relax_cse.ir.graph import Node
 
-_FILLS = {"relax.zeros": 0, "relax.zeros_like": 0, "relax.ones": 1, "relax.ones_like": 1}
-_SPREADS = ("relax.broadcast_to", "relax.permute_dims", "relax.repeat", "relax.tile")
-_MAX_STEPS = 8  # back along such ops, which keeps the cost linear
+_MAX_STEPS = 8  # back along ops that spread a value, which keeps the cost linear
 
 
 def uniform_value(node: Node, effects: Effects) -> float | None:
@@ -23,17 +21,13 @@ def uniform_value(node: Node, effects: Effects) -> float | None:
         if views.is_tensor_constant(node):
             tensor = node.expr.value
             return None if effects.is_written_constant(tensor) else _of_tensor(tensor)
-        if node.op in _FILLS:
-            return _FILLS[node.op]
-        if node.op in ("relax.full", "relax.full_like"):
-            fill = node.operands[1]
-            if types.dtype_of(fill.ty) != types.dtype_of(node.ty):
-                return None
-            node = fill
-        elif node.op in _SPREADS or ((f := lookup(node.op or "")) and f.work is Work.RESHAPE):
-            node = node.operands[0]
-        else:
+        facts = facts_of(node.op)
+        if facts.spreads is None:
+            return facts.fill
+        source = node.operands[facts.spreads]
+        if types.dtype_of(source.ty) != types.dtype_of(node.ty):  # `full` may convert it
             return None
+        node = source
     return None
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 
 from relax_cse.ir.graph import Graph, Node
 from relax_cse.ir.scoped_table import ScopedTable
+from relax_cse.ir.symbols import Mentions, may_occur_in_types
 
 
 def in_scope(node: Node, user: Node) -> bool:
@@ -15,10 +16,39 @@ def in_scope(node: Node, user: Node) -> bool:
     return user.position < (node.scope if node.is_block_local else node.scope.body).end
 
 
+def in_same_function(one: Node, other: Node) -> bool:
+    """A local function runs at other times than its parent, and must capture what it names."""
+    return one.scope.function is other.scope.function
+
+
+def in_same_body(one: Node, other: Node) -> bool:
+    """Whether the two are in one branch or function body, so that both run or neither does."""
+    return one.scope.body is other.scope.body
+
+
+def outlasts(node: Node, other: Node) -> bool:
+    """Whether `other` drops out at the end of a dataflow block, and `node` does not."""
+    return other.is_block_local and not node.is_block_local
+
+
 def is_reusable(node: Node, user: Node) -> bool:
-    """Whether `user` may be made to name `node`, which a local function would have to capture."""
-    is_near = node.scope.function is user.scope.function
-    return is_near and node.binding is not None and in_scope(node, user)
+    """Whether `user` may be made to name `node`, with nothing new to capture."""
+    return in_same_function(node, user) and node.binding is not None and in_scope(node, user)
+
+
+def is_reusable_as_output(graph: Graph, mentions: Mentions, node: Node, user: Node) -> bool:
+    """As `is_reusable`, if the dataflow block of `node` may be made to output it.
+
+    That must leave each type as it is, and naming only what is in scope.
+    """
+    if not in_same_function(node, user) or node.binding is None:
+        return False
+    if in_scope(node, user):
+        return True
+    if user.position >= node.scope.body.end or may_occur_in_types(node):
+        return False
+    named = map(graph.variables.get, mentions.of(node))
+    return not any(each and each.is_block_local for each in named)
 
 
 class ScopedWalk:

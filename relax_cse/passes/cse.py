@@ -1,4 +1,14 @@
-"""Common-subexpression elimination."""
+"""Common-subexpression elimination.
+
+One walk goes over each function in program order. For each binding:
+
+1. `Twins` gives its leader, the first node that computes the same thing.
+2. The walk gives the candidates: the leader's twins that are in scope here.
+3. It merges into the earliest candidate that no obstacle rules out, or else becomes one itself.
+
+A merge gives the duplicate its survivor's value number. So their users are twins in turn, and one
+walk finds everything.
+"""
 
 import functools
 from collections.abc import Callable, Hashable, Iterable
@@ -13,7 +23,7 @@ from relax_cse.analysis.values import Values
 from relax_cse.ir.edits import Edits
 from relax_cse.ir.graph import ALIAS, CALL, REFERENCES, Node
 from relax_cse.ir.program import Program, paused_collector
-from relax_cse.ir.walk import ScopedWalk, in_scope, is_reusable
+from relax_cse.ir.walk import ScopedWalk, in_same_function, in_scope, is_reusable, outlasts
 from relax_cse.ir.write import write
 from relax_cse.passes import decisions
 from relax_cse.passes.arguments import names
@@ -51,11 +61,13 @@ tvm_ffi.register_global_func(f"transform.{NAME}", EliminateCommonSubexpr, overri
 
 
 def _eliminate(program: Program, call_only: bool, exempt: frozenset[str]) -> tvm.IRModule:
+    """Unlike a pass of rules, this runs once, and like TVM's it leaves unused bindings in place."""
     effects = Effects(program, exempt)
     rewritten, count = {}, 0
     for name, graph in program.graphs.items():
-        eliminator = Eliminator(Edits(graph), effects, call_only)
-        edits = eliminator.run()
+        edits = Edits(graph)
+        eliminator = Eliminator(edits, effects, call_only)
+        eliminator.run()
         decisions.publish(name, eliminator.verdicts)
         if edits.survivors:
             rewritten[program.mod.get_global_var(name)] = write(edits)
@@ -75,38 +87,32 @@ class Eliminator:
         reusable: Callable[[Node, Node], bool] = is_reusable,
     ) -> None:
         self._graph = graph = edits.graph
+        self._edits = edits
         self._effects = effects
         self._call_only = call_only
         self._walk = ScopedWalk(graph, reusable)
         self._values = Values(graph, effects.constant_key)
         self._twins = Twins(self._values)
-        self._edits = edits
         self._leaders: dict[Node, Node] = {}  # of the bindings that have a twin
         self.verdicts: list[decisions.Verdict] = []
 
-    def run(self) -> Edits:
-        number = self._numbering()
-        for node in self._walk:
-            leader = number(node)
+    def run(self) -> None:
+        leader_of = self._twins.add
+        for node in self._nodes():
+            leader = leader_of(node)
             if leader is node and node.kind is CALL:
                 continue  # by far the most common case: nothing like it has been seen
-            if node.binding is not None:
-                self._visit(node, leader)
-        return self._edits
+            if node.binding is None:
+                continue
+            if node.kind is CALL or not self._call_only:
+                if leader is not node:
+                    self._visit_twin(node, leader)
+                elif node.kind is ALIAS:
+                    self._visit_alias(node)
+            self._visit_heir(node)
 
-    def _numbering(self) -> Callable[[Node], Node]:
-        return self._twins.add
-
-    def _visit(self, node: Node, leader: Node) -> None:
-        if node.kind is CALL or not self._call_only:
-            if node.kind is ALIAS and not node.scope.sealed:
-                self._visit_alias(node)
-            elif leader is not node:
-                self._visit_twin(node, leader)
-        is_local = node.is_block_local
-        for value in self._edits.survivors.get(node, node), self._values.source(node):
-            if value.is_block_local and not (is_local and value.scope is node.scope):
-                self._offer_as_heir(node, value)
+    def _nodes(self) -> Iterable[Node]:
+        return self._walk
 
     def _visit_twin(self, node: Node, leader: Node) -> None:
         self._leaders[node] = leader
@@ -116,29 +122,11 @@ class Eliminator:
             self.verdicts.append((node, leader, obstacle))
         self._merge_or_offer(node, leader, candidates)
 
-    def _visit_alias(self, alias: Node) -> None:
-        """An alias repeats another of the same variable, unless either is what a merge leaves.
-
-        Merges leave aliases that are unused wherever their survivor is in scope. Merging those
-        in turn would give every second run something to change.
-        """
-        named = self._edits.operand(alias.operands[0], alias)
-
-        def counts(node: Node) -> bool:
-            user = self._first_users.get(node)
-            return user is not None and in_scope(named, user)
-
-        others = self._walk.candidates((ALIAS, named), alias)
-        if not others or counts(alias):
-            self._merge_or_offer(alias, (ALIAS, named), [*filter(counts, others)])
-
     def _merge_or_offer(self, node: Node, key: Hashable, candidates: list[Node]) -> None:
         """Merge `node` into the earliest candidate that can replace it, or make it one itself."""
         refusals: list[decisions.Verdict] = []
         kept = []
         for candidate in candidates:
-            # What spoils a candidate for this twin spoils it for all later ones. Dropping it keeps
-            # the lists short.
             obstacle = self._spoiled(candidate, node)
             if obstacle is None:
                 kept.append(candidate)
@@ -153,6 +141,7 @@ class Eliminator:
         self._walk.offer(key, [node] if is_recomputed(node) else [*kept[:_MAX_KEPT], node])
 
     def _spoiled(self, candidate: Node, node: Node) -> Obstacle | None:
+        """What rules `candidate` out for `node` and for all later twins, so that it can go."""
         effects = self._effects
         if node.scope.sealed:
             return Obstacle(Reason.SEALED)
@@ -166,6 +155,7 @@ class Eliminator:
         )
 
     def _unsuited(self, candidate: Node, node: Node) -> Obstacle | None:
+        """What rules `candidate` out for `node` alone."""
         if is_recomputed(node):
             return Obstacle(Reason.RECOMPUTED, node)
         if not self._edits.can_replace_in_types(node, candidate):
@@ -184,15 +174,37 @@ class Eliminator:
         if fit is Fit.RESPELLED:
             self._edits.respelled.add(duplicate)
 
-    def _offer_as_heir(self, heir: Node, local: Node) -> None:
+    # Two kinds of binding need more: heirs and aliases.
+
+    def _visit_heir(self, heir: Node) -> None:
         """A variable that passes on a block-local value stands for it once the block has ended."""
-        key = self._leaders.get(local, local)
-        candidates = self._walk.candidates(key, heir)
         source = self._values.source
-        holders = [each for each in candidates if source(each) is source(local)]
-        outlasts = not heir.is_block_local and all(each.is_block_local for each in holders)
-        if outlasts or not holders:
-            self._walk.offer(key, [*candidates, heir])
+        for local in self._edits.survivors.get(heir, heir), source(heir):
+            if not local.is_block_local or (heir.is_block_local and heir.scope is local.scope):
+                continue
+            key = self._leaders.get(local, local)
+            candidates = self._walk.candidates(key, heir)
+            holders = (each for each in candidates if source(each) is source(local))
+            if all(outlasts(heir, each) for each in holders):
+                self._walk.offer(key, [*candidates, heir])
+
+    def _visit_alias(self, alias: Node) -> None:
+        """An alias repeats another of the same variable, unless either is what a merge leaves.
+
+        Merges leave aliases that are unused wherever their survivor is in scope. Merging those
+        in turn would give every second run something to change.
+        """
+        if alias.scope.sealed:
+            return
+        named = self._edits.operand(alias.operands[0], alias)
+
+        def counts(node: Node) -> bool:
+            user = self._first_users.get(node)
+            return user is not None and in_scope(named, user)
+
+        others = self._walk.candidates((ALIAS, named), alias)
+        if not others or counts(alias):
+            self._merge_or_offer(alias, (ALIAS, named), [*filter(counts, others)])
 
     @functools.cached_property
     def _first_users(self) -> dict[Node, Node]:
@@ -201,5 +213,5 @@ class Eliminator:
             operand: node
             for node in reversed(self._graph.nodes)
             for operand in node.operands
-            if operand.kind is ALIAS and operand.scope.function is node.scope.function
+            if operand.kind is ALIAS and in_same_function(operand, node)
         }

@@ -9,16 +9,15 @@ import tvm_ffi
 from tvm import relax
 
 from relax_cse.analysis import types
-from relax_cse.analysis.facts import Work
+from relax_cse.analysis.facts import Work, facts_of
 from relax_cse.ir import ffi
 from relax_cse.ir.edits import Rewrite
 from relax_cse.ir.ffi import handle, items
 from relax_cse.ir.graph import Node
-from relax_cse.ir.walk import in_scope
+from relax_cse.ir.walk import in_same_body, in_scope
 from relax_cse.passes.rewriting import PREFIX, Rewriter, Sweep, make_pass
 
 NAME = "relax_cse.FuseEpilogues"
-_HEADS = frozenset(f"relax.{op}" for op in "matmul nn.conv1d nn.conv2d nn.conv3d".split())
 # Inside a kernel, TVM holds these in a wider type, and so skips a rounding.
 _EMULATED = ("bfloat", "float8", "float6_", "float4")
 _MAX_CHAIN = 16  # a kernel's compile time grows faster than its length
@@ -44,7 +43,7 @@ def _chains(rewriter: Rewriter) -> list[list[Node]]:
     chains: dict[Node, list[Node]] = {}  # by last call
     for node in rewriter.calls(rewriter.graph.ops - {None, "relax.call_tir"}):
         is_elementwise = work(node) is Work.ELEMENTWISE
-        if not (is_elementwise or node.op in _HEADS) or not _is_plainly_typed(node):
+        if not (is_elementwise or _is_head(node)) or not _is_plainly_typed(node):
             continue
         joined: list[Node] = []
         for operand in dict.fromkeys(node.operands) if is_elementwise else ():
@@ -52,6 +51,10 @@ def _chains(rewriter: Rewriter) -> list[list[Node]]:
                 joined += chains.pop(operand)
         chains[node] = [*joined, node]
     return [chain for chain in chains.values() if len(chain) > 1]
+
+
+def _is_head(node: Node) -> bool:
+    return facts_of(node.op).is_contraction
 
 
 def _is_plainly_typed(node: Node) -> bool:
@@ -68,11 +71,11 @@ def _can_extend(rewriter: Rewriter, joined: list[Node], chain: list[Node], node:
     """The whole chain will run where `node` does, along with those that are `joined` already."""
     inner, effects = chain[-1], rewriter.effects
     both = joined + chain
-    if len(both) >= _MAX_CHAIN or sum(link.op in _HEADS for link in both) > 1:
+    if len(both) >= _MAX_CHAIN or sum(map(_is_head, both)) > 1:
         return False
     if {*rewriter.graph.users[inner]} != {node} or types.dtype_of(inner.ty).startswith(_EMULATED):
         return False
-    if inner.scope.body is not node.scope.body or not types.have_equal_shapes(inner.ty, node.ty):
+    if not in_same_body(inner, node) or not types.have_equal_shapes(inner.ty, node.ty):
         return False
     return all(
         not effects.result_written(operand, link) and in_scope(operand, node)

@@ -8,9 +8,11 @@ import tvm
 from tvm import tirx
 
 from relax_cse.analysis import axes, types
+from relax_cse.analysis.facts import facts_of, ops_where
 from relax_cse.analysis.uniform import uniform_value
 from relax_cse.ir.ffi import items
 from relax_cse.ir.graph import Node
+from relax_cse.ir.walk import in_same_function, outlasts
 from relax_cse.passes import references
 from relax_cse.passes.rewriting import Rewriter, in_each_function, make_pass
 
@@ -37,28 +39,19 @@ def EliminateIdentities(
 # The value that a call equals, and the call that reads it: this one, or the one that it undoes.
 Found = tuple[Node, Node] | None
 _Rule = Callable[["_Identities", Node], Found]
-_RULES: dict[str | None, _Rule] = {}
+_RULES: dict[str | None, list[_Rule]] = {}
 
 
-def _rule(names: str) -> Callable[[_Rule], _Rule]:
+def _rule(*ops: str) -> Callable[[_Rule], _Rule]:
+    """Try the method on each call of `ops`, unless one above it has found a value."""
+
     def register(rule: _Rule) -> _Rule:
-        _RULES.update({f"relax.{name}": rule for name in names.split()})
+        for op in ops:
+            _RULES.setdefault(op, []).append(rule)
         return rule
 
     return register
 
-
-# For each op, its neutral element, and the positions in which it is neutral.
-_NEUTRAL = {
-    f"relax.{name}": neutral
-    for names, neutral in [
-        ("add bitwise_or bitwise_xor logical_or logical_xor", (0, (1, 0))),
-        ("subtract left_shift right_shift", (0, (1,))),
-        ("multiply logical_and", (1, (1, 0))),
-        ("divide floor_divide power", (1, (1,))),
-    ]
-    for name in names.split()
-}
 
 # For each dtype, those that hold every one of its values.
 _WIDER = {
@@ -83,7 +76,8 @@ class _Identities:
 
     def visit(self, node: Node) -> None:
         rewriter = self._rewriter
-        if not rewriter.is_open(node) or not (found := _RULES[node.op](self, node)):
+        answers = (rule(self, node) for rule in _RULES[node.op])
+        if not rewriter.is_open(node) or not (found := next(filter(None, answers), None)):
             return
         source, reader = found
         if types.can_stand_for(source.ty, node.ty) or self._is_slice_for_ops(node, source):
@@ -94,11 +88,11 @@ class _Identities:
 
         It accepts either type as the operand of an op, but not in a tuple, an alias or a result.
         """
-        if node.op != "relax.strided_slice" or (source.is_block_local and not node.is_block_local):
+        if node.op != "relax.strided_slice" or outlasts(node, source):
             return False
         users, is_plain = self._rewriter.graph.users, self._rewriter.effects.calls.is_plain
         return all(
-            is_plain(call.op) and call.scope.function is node.scope.function
+            is_plain(call.op) and in_same_function(call, node)
             for user in users.get(node, [])
             for call in (users.get(user, [user]) if user.binding is None else [user])
         )
@@ -113,20 +107,20 @@ class _Identities:
     def _uniform(self, node: Node, index: int) -> float | None:
         return uniform_value(self._rewriter.operand(node, index), self._rewriter.effects)
 
-    @_rule("broadcast_to expand_dims flatten repeat reshape squeeze tile nn.batch_flatten")
+    @_rule(*ops_where(lambda facts: facts.keeps_same_shape))
     def _same_shape(self, node: Node) -> Found:
         return self._if_same_shape(node)
 
-    @_rule("permute_dims")
+    @_rule("relax.permute_dims")
     def _permute(self, node: Node) -> Found:
         order = axes.named(node)
         if order is not None and [*order] == sorted(order):
             return self._operand(node)
         return self._if_same_shape(node) if axes.only_moves_unit_axes(node) else None
 
-    @_rule("strided_slice")
+    @_rule("relax.strided_slice")
     def _slice(self, node: Node) -> Found:
-        sizes, sliced = types.extents(node.operands[0].ty), axes.sliced(node, lambda each: each)
+        sizes, sliced = types.extents(node.operands[0].ty), axes.sliced(node)
         if sizes is None or sliced is None:
             return None
         begins, ends, *strides = (_scalars(each) for each in node.operands[2:])
@@ -138,25 +132,25 @@ class _Identities:
         is_whole = all(_is_whole(is_clipped, sizes[axis], *rest) for axis, *rest in bounds)
         return self._operand(node) if is_whole else None
 
-    @_rule("nn.pad")
+    @_rule("relax.nn.pad")
     def _pad(self, node: Node) -> Found:
         return None if any(map(int, items(node.expr.attrs.pad_width))) else self._operand(node)
 
-    @_rule("concat")
+    @_rule("relax.concat")
     def _concat(self, node: Node) -> Found:
         parts = node.operands[0]
         if parts.var is not None or len(parts.operands) != 1:
             return None
         return self._rewriter.operand(parts), node
 
-    @_rule("astype")
+    @_rule("relax.astype")
     def _astype(self, node: Node) -> Found:
         given, wanted = types.dtype_of(node.operands[0].ty), types.dtype_of(node.ty)
         if given == wanted != "":
             return self._operand(node)
         return self._undone(node) if given in _WIDER.get(wanted, "").split() else None
 
-    @_rule("negative bitwise_not logical_not")
+    @_rule(*ops_where(lambda facts: facts.is_involution))
     def _involution(self, node: Node) -> Found:
         return self._undone(node) if self._is_well_typed(node) else None
 
@@ -166,28 +160,29 @@ class _Identities:
             return None
         return self._rewriter.operand(inner), inner
 
-    @_rule("abs ceil floor round trunc nn.relu")
+    @_rule(*ops_where(lambda facts: facts.keeps_integers))
+    def _rounded_integer(self, node: Node) -> Found:
+        return self._operand(node) if types.is_integer_tensor(node.ty) else None
+
+    @_rule(*ops_where(lambda facts: facts.is_idempotent))
     def _idempotent(self, node: Node) -> Found:
-        is_rounding = node.op not in ("relax.abs", "relax.nn.relu")
-        if is_rounding and types.is_integer_tensor(node.ty):
-            return self._operand(node)
         return self._operand(node) if self._rewriter.producer(node, (node.op,)) else None
 
-    @_rule("maximum minimum bitwise_and")
+    @_rule(*ops_where(lambda facts: facts.keeps_equals))
     def _with_itself(self, node: Node) -> Found:
         is_same = self._rewriter.operand(node, 0) is self._rewriter.operand(node, 1)
         return self._operand(node) if is_same else None
 
-    @_rule("where")
+    @_rule("relax.where")
     def _where(self, node: Node) -> Found:
         if self._rewriter.operand(node, 1) is self._rewriter.operand(node, 2):
             return self._if_same_shape(node, 1)
         condition = self._uniform(node, 0)
         return None if condition is None else self._if_same_shape(node, 1 if condition else 2)
 
-    @_rule(" ".join(name.removeprefix("relax.") for name in _NEUTRAL))
+    @_rule(*ops_where(lambda facts: facts.neutral))
     def _neutral(self, node: Node) -> Found:
-        neutral, positions = _NEUTRAL[node.op or ""]
+        neutral, positions = facts_of(node.op).neutral or (0, ())
         for position in positions:
             value = self._uniform(node, position)
             if (

@@ -12,7 +12,7 @@ from relax_cse.analysis.uniform import uniform_value
 from relax_cse.ir import ffi
 from relax_cse.ir.edits import Rewrite
 from relax_cse.ir.graph import Node
-from relax_cse.ir.walk import in_scope
+from relax_cse.ir.walk import in_same_body, in_scope
 from relax_cse.passes.rewriting import Rewriter, in_each_function, make_pass
 
 _ADD, _MULTIPLY, _DIVIDE = "relax.add", "relax.multiply", "relax.divide"
@@ -92,10 +92,7 @@ class _Recognizer:
         user, *others = self._rewriter.graph.users.get(node, [node])
         if not others and user.op == op and user is not node and self._rewriter.is_open(user):
             weight = user.operands[user.operands[0] is node]
-            is_near = (
-                user.scope.body is node.scope.body
-                and not self._rewriter.effects.result_written(node)
-            )
+            is_near = in_same_body(user, node) and not self._rewriter.effects.result_written(node)
             if is_near and types.static_extents(weight.ty) == _sizes(norm):
                 return user, weight
         return node, None

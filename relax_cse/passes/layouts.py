@@ -8,7 +8,7 @@ from tvm import relax
 
 from relax_cse.analysis import axes, types
 from relax_cse.analysis.cost import is_unfusable_reshape
-from relax_cse.analysis.facts import Work, lookup
+from relax_cse.analysis.facts import Work, facts_of
 from relax_cse.analysis.outputs import may_become_view
 from relax_cse.ir import ffi
 from relax_cse.ir.edits import Rewrite
@@ -40,11 +40,8 @@ class _Step(NamedTuple):
 class _Chains:
     def __init__(self, rewriter: Rewriter) -> None:
         self._rewriter = rewriter
-        self._ops = {_PERMUTE, _BROADCAST} | {
-            op
-            for op in rewriter.graph.ops
-            if op and (facts := lookup(op)) and facts.work is Work.RESHAPE
-        }
+        reshapes = (op for op in rewriter.graph.ops if facts_of(op).work is Work.RESHAPE)
+        self._ops = {_PERMUTE, _BROADCAST, *reshapes}
         self._steps: dict[Node, list[_Step]] = {}  # a permute may count as a reshape too
 
     def run(self) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import tvm
 
 from relax_cse.analysis import types
-from relax_cse.analysis.facts import lookup
+from relax_cse.analysis.facts import facts_of
 from relax_cse.passes.rewriting import Rewriter, in_each_function, make_pass
 
 
@@ -20,14 +20,13 @@ def OrderOperands(*, fast_math: bool = False, exempt: Iterable[str] = ()) -> tvm
 
 
 def _order(rewriter: Rewriter, fast_math: bool) -> None:
-    table = {op: lookup(op) for op in rewriter.graph.ops if op}
-    commutative = {op: facts for op, facts in table.items() if facts and facts.mirror == op}
+    commutative = {op for op in rewriter.graph.ops if op and facts_of(op).mirror == op}
     for node in rewriter.calls(commutative):
         if len(node.operands) != 2 or node.op is None:
             continue
         first, second = node.operands
         if second.var is None or (first.var is not None and first.position <= second.position):
             continue
-        is_exact = not commutative[node.op].mirror_needs_integers
+        is_exact = not facts_of(node.op).mirror_needs_integers
         if is_exact or fast_math or types.is_integer_tensor(node.ty):
             rewriter.rewrite(node, node.op, [second, first], node.expr.attrs)

@@ -5,7 +5,7 @@ from relax_cse.analysis.effects import is_recomputed
 from relax_cse.analysis.outputs import may_become_view
 from relax_cse.ir.graph import ALIAS, CALL, CAST, FIELD, IF, TUPLE, Node
 from relax_cse.ir.symbols import may_occur_in_types
-from relax_cse.ir.walk import in_scope
+from relax_cse.ir.walk import in_same_function, in_scope, outlasts
 from relax_cse.passes.rewriting import Rewriter
 
 
@@ -42,7 +42,7 @@ def _named_by(rewriter: Rewriter, node: Node) -> tuple[Node, Node] | None:
         return (source, node) if is_plain and types.can_stand_for(source.ty, node.pattern) else None
     if kind is FIELD:
         whole = rewriter.operand(node).maker
-        if whole.kind is TUPLE and whole.scope.function is node.scope.function:
+        if whole.kind is TUPLE and in_same_function(whole, node):
             return rewriter.operand(whole, node.expr.index), whole
     if kind is TUPLE and node.operands:
         return _repacked(rewriter, node)
@@ -57,8 +57,11 @@ def _repacked(rewriter: Rewriter, node: Node) -> tuple[Node, Node] | None:
     """The tuple whose fields `node` lists. Its type says whether they are all there."""
     fields = [rewriter.operand(node, index) for index in range(len(node.operands))]
     for index, field in enumerate(fields):
-        is_near = field.scope.function is node.scope.function
-        if field.kind is not FIELD or field.expr.index != index or not is_near:
+        if (
+            field.kind is not FIELD
+            or field.expr.index != index
+            or not in_same_function(field, node)
+        ):
             return None
     wholes = {rewriter.operand(field) for field in fields}
     return (wholes.pop(), min(fields, key=lambda f: f.position)) if len(wholes) == 1 else None
@@ -66,7 +69,7 @@ def _repacked(rewriter: Rewriter, node: Node) -> tuple[Node, Node] | None:
 
 def _can_take_over(rewriter: Rewriter, source: Node, alias: Node) -> bool:
     """Whether the block can output `source` itself, in place of its alias."""
-    if not source.is_block_local or alias.is_block_local or source in rewriter.edits.promoted:
+    if not outlasts(alias, source) or source in rewriter.edits.promoted:
         return False
     if source in rewriter.edits.survivors or may_occur_in_types(source) or is_recomputed(source):
         return False

@@ -18,7 +18,7 @@ from relax_cse.passes.identities import EliminateIdentities
 from relax_cse.passes.layer_norm import RecognizeLayerNorm
 from relax_cse.passes.layouts import ElideLayouts
 from relax_cse.passes.operand_order import OrderOperands
-from relax_cse.passes.sharing import ShareWork
+from relax_cse.passes.share_work import ShareWork
 from relax_cse.pipeline.manager import PassManager, check_names
 from relax_cse.pipeline.report import Report
 from relax_cse.pipeline.verify import Limits

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from relax_cse.analysis import axes
+from relax_cse.analysis.facts import ops_where
 from tests.support.execute import bits, execute
 from tests.support.script import apply, module
 
@@ -73,4 +73,4 @@ def test_spellings_merge_and_give_the_same_bits(case):
 
 def test_every_op_in_the_table_is_tried():
     tried = {"relax." + call[2:].split("(")[0] for call, *_ in CALLS}
-    assert tried == {*axes._TABLE, "relax.strided_slice"}
+    assert tried == {*ops_where(lambda facts: facts.axes), "relax.strided_slice"}

@@ -5,7 +5,6 @@ from tvm import relax
 
 from relax_cse import Reason, declare
 from relax_cse.analysis import facts
-from relax_cse.analysis.calls import CONVENTIONS
 from tests.support.script import apply, check_kept, check_lines
 
 OUR_OP = "tests.scale"
@@ -13,7 +12,7 @@ OUR_OP = "tests.scale"
 
 def test_every_op_of_relax_is_described():
     ops = {name for name in tvm.ir.Op.list_op_names() if name.startswith("relax.")}
-    assert {name for name in ops if facts.lookup(name) is None} == set(CONVENTIONS)
+    assert {name for name in ops if facts.lookup(name) is None} == set(facts.CONVENTIONS)
 
 
 def test_every_name_in_the_table_exists():
@@ -80,6 +79,17 @@ def test_destination_counts_as_written_though_the_declaration_omits_it():
     check_lines(source)
     allocation = 'R.builtin.alloc_tensor(R.shape([4]), "float32", 0)'
     check_kept(source.replace("R.negative(x)", allocation), Reason.OPERAND_WRITTEN)
+
+
+def test_declared_op_keeps_its_axes_and_its_hazards():
+    declare("relax.take", deterministic=True)
+    check_lines("""
+        def main(x: V, i: INTS):
+            a = R.take(x, i, axis=0)
+            b = R.take(x, i, axis=-1)  #> b = a
+            return (a, b)  #> return (a, a)
+    """)
+    assert facts.lookup("relax.take").indexes
 
 
 def test_custom_op_merges_once_declared():

@@ -1,7 +1,8 @@
 """CSE with the freedoms that a drop-in pass does not have, and with each merge weighed."""
 
+import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator
 
 import tvm
 from tvm import relax
@@ -13,7 +14,7 @@ from relax_cse.analysis.reasons import Obstacle, Reason
 from relax_cse.ir.ffi import handle
 from relax_cse.ir.graph import ALIAS, CAST, REFERENCES, TUPLE, Node
 from relax_cse.ir.symbols import may_occur_in_types
-from relax_cse.ir.walk import in_scope, is_reusable
+from relax_cse.ir.walk import in_scope, is_reusable_as_output
 from relax_cse.passes.cse import Eliminator
 from relax_cse.passes.hoisting import hoist
 from relax_cse.passes.rewriting import Rewriter, in_each_function, make_pass
@@ -42,27 +43,17 @@ class _BoldEliminator(Eliminator):
     """Takes a block's own variables to outlast it, and a symbol for one that it must equal."""
 
     def __init__(self, rewriter: Rewriter) -> None:
-        super().__init__(rewriter.edits, rewriter.effects, reusable=self._is_within_reach)
-
-    def _is_within_reach(self, node: Node, user: Node) -> bool:
-        if is_reusable(node, user):
-            return True
-        is_near = node.scope.function is user.scope.function and node.binding is not None
-        if not is_near or user.position >= node.scope.body.end or may_occur_in_types(node):
-            return False
-        named = map(self._graph.variables.get, self._edits.mentions.of(node))
-        return not any(each and each.is_block_local for each in named)
+        reusable = functools.partial(is_reusable_as_output, rewriter.graph, rewriter.edits.mentions)
+        super().__init__(rewriter.edits, rewriter.effects, reusable=reusable)
 
     def _visit_alias(self, alias: Node) -> None:
         """Aliases are left to `EliminateIdentities`, which removes them."""
 
-    def _numbering(self) -> Callable[[Node], Node]:
-        def number(node: Node) -> Node:
+    def _nodes(self) -> Iterator[Node]:
+        for node in self._walk:
             if node.kind is CAST and not node.scope.sealed:
                 self._unify(node)
-            return self._twins.add(node)
-
-        return number
+            yield node
 
     def _unify(self, cast: Node) -> None:
         """Where `cast` gives a new name to a size that has one, keep to the old name."""

@@ -1,121 +1,49 @@
-"""The table of what ops and packed functions do. A name that is absent gets the cautious answer."""
+"""The facts about TVM's own ops and packed functions."""
 
-import enum
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from dataclasses import replace
+from typing import Any
 
+from relax_cse.analysis.facts.schema import Axes, Convention, Facts, Neutral, Work
 from relax_cse.analysis.reasons import Reason
 
-T = TypeVar("T")
+# These ops only wrap a call of something else, which is what has facts.
+CONVENTIONS = {
+    "relax.call_tir": Convention(in_tuple=True, fills_result=True),
+    "relax.call_tir_with_grad": Convention(in_tuple=True, fills_result=True),
+    "relax.call_tir_inplace": Convention(in_tuple=True, fills_result=True, in_place=True),
+    "relax.dist.call_tir_local_view": Convention(in_tuple=True, fills_result=True),
+    "relax.call_dps_packed": Convention(in_tuple=True, fills_result=True),
+    "relax.call_pure_packed": Convention(),
+    "relax.call_inplace_packed": Convention(in_place=True),
+    "relax.call_py_func": Convention(in_tuple=True),
+    "relax.invoke_pure_closure": Convention(in_tuple=True),
+    "relax.invoke_closure": Convention(in_tuple=True, pure=False),
+    "relax.call_builtin_with_ctx": Convention(in_tuple=True, pure=False),
+    "relax.vm.call_tir_dyn": Convention(in_tuple=True, pure=False),
+}
 
-
-class Work(enum.Enum):
-    """How an op goes over its data, which decides what it costs and what it fuses with."""
-
-    RESHAPE = enum.auto()  # the same elements in the same order
-    MOVE = enum.auto()  # each element of the result is one of an operand's, or is made up
-    ELEMENTWISE = enum.auto()
-    REDUCE = enum.auto()
-    OTHER = enum.auto()
-
-
-@dataclass(frozen=True)
-class Facts:
-    """What a call does, beyond computing a new value. Integers index its arguments."""
-
-    barrier: Reason | None = None  # why two equal calls must both run
-    writes: tuple[int, ...] = ()
-    aliases: tuple[int, ...] = ()  # the result may share storage with these
-    has_state: bool = False  # it may change state of its own, and return a part of it
-    kills: bool = False  # the write also ends the variable's life, even that of a shape
-    appends: bool = False  # the write leaves alone all that earlier views of a cache can show
-    reads_elements: bool = True  # or only the shape and dtype
-    may_only_copy: bool = False  # in some cases it just copies, and lowering makes that a view
-    may_copy_integers: bool = False  # the same, but only for unsigned integers or booleans
-    mirror: str | None = None  # gives the same result with the two operands swapped
-    mirror_needs_integers: bool = False
-    work: Work = Work.OTHER
-    divides: bool = False  # by its second argument
-    indexes: bool = False  # some argument's values pick addresses, and are not checked
-    asserts: bool = False  # it makes a check that may fail
-
-
-_TABLE: dict[str, Facts] = {}
-
-
-def lookup(name: str) -> Facts | None:
-    return _TABLE.get(name)
-
-
-def pick(args: Sequence[T], positions: Iterable[int]) -> list[T]:
-    """The arguments at `positions`, of those that this call has."""
-    return [args[position] for position in positions if -len(args) <= position < len(args)]
-
-
-def declare(
-    name: str,
-    *,
-    deterministic: bool,
-    writes: Iterable[int] = (),
-    aliases: Iterable[int] = (),
-    commutative: bool = False,
-) -> None:
-    """Describe an op or a packed function, for every later run of a pass in this process.
-
-    A declaration replaces any earlier one, and is trusted: it also promises that the callee
-    keeps no reference to an argument once it has returned.
-
-    Args:
-        name: The name of the op, or of the packed function.
-        deterministic: Whether the result depends on the arguments alone, and the call changes
-            no hidden state. Only such calls merge.
-        writes: The arguments that it modifies, counted as the callee receives them, so with
-            any destination buffers. Negative positions count from the end.
-        aliases: The arguments whose storage the result may share.
-        commutative: Whether swapping its two arguments keeps every bit of the result. This
-            is used for ops, and for functions called by `call_pure_packed`.
-    """
-    if not isinstance(name, str) or not name:
-        raise TypeError(f"name must be that of an op or a packed function, not {name!r}")
-    for label, flag in ("deterministic", deterministic), ("commutative", commutative):
-        if not isinstance(flag, bool):
-            raise TypeError(f"{label} must be True or False, not {flag!r}")
-    _TABLE[name] = Facts(
-        barrier=None if deterministic else Reason.STATEFUL,
-        has_state=not deterministic,
-        writes=_positions("writes", writes),
-        aliases=_positions("aliases", aliases),
-        mirror=name if commutative else None,
-    )
-
-
-def _positions(label: str, given: Iterable[int]) -> tuple[int, ...]:
-    positions = tuple(given) if isinstance(given, Iterable) else None
-    if positions is None or any(type(position) is not int for position in positions):
-        raise TypeError(f"{label} must be a list of argument positions, not {given!r}")
-    return positions
+BUILT_IN: dict[str, Facts] = {}
 
 
 def _add(prefix: str, names: str, facts: Facts) -> None:
-    _TABLE.update(dict.fromkeys((prefix + name for name in names.split()), facts))
+    BUILT_IN.update(dict.fromkeys((prefix + name for name in names.split()), facts))
 
 
 def _mirror(left: str, right: str, facts: Facts) -> None:
-    _TABLE[f"relax.{left}"] = replace(facts, mirror=f"relax.{right}")
-    _TABLE[f"relax.{right}"] = replace(facts, mirror=f"relax.{left}")
+    BUILT_IN[f"relax.{left}"] = replace(facts, mirror=f"relax.{right}")
+    BUILT_IN[f"relax.{right}"] = replace(facts, mirror=f"relax.{left}")
 
 
 def _mark(prefix: str, names: str, **fields: Any) -> None:
     for name in names.split():
-        _TABLE[prefix + name] = replace(_TABLE[prefix + name], **fields)
+        BUILT_IN[prefix + name] = replace(BUILT_IN[prefix + name], **fields)
 
 
 _PLAIN = Facts()
 _COPY = Facts(may_only_copy=True)
 _VIEW = Facts(aliases=(0,))
 
-# Ops. Those that only wrap a call of something else are in `calls.py`.
+# Ops that only compute, or pass on their operand.
 _add(
     "relax.",
     """acos acosh arange argmax argmin argsort asin asinh atan atan2 atanh bitwise_not
@@ -140,7 +68,7 @@ _add(
     inspect.tensor_byte_offset inspect.tensor_dtype_bits inspect.tensor_dtype_code
     inspect.tensor_dtype_lanes inspect.tensor_elem_offset inspect.tensor_ndim
     inspect.tensor_shape_i inspect.tensor_stride_i""",
-    Facts(reads_elements=False),
+    Facts(reads_elements=False, reads_first=False),
 )
 _add("relax.", "abs sign square nn.relu", Facts(may_copy_integers=True))
 # Ops that move data, and those that some attribute or operand could make an identity.
@@ -180,7 +108,9 @@ for _name in "maximum", "minimum":  # on floats, the order decides NaNs and the 
 _mirror("less", "greater", _PLAIN)
 _mirror("less_equal", "greater_equal", _PLAIN)
 
-_mark("relax.", "expand_dims flatten reshape squeeze nn.batch_flatten", work=Work.RESHAPE)
+# What lowering makes of them.
+_RESHAPES = "expand_dims flatten reshape squeeze nn.batch_flatten"
+_mark("relax.", _RESHAPES, work=Work.RESHAPE)
 _mark(
     "relax.",
     """arange broadcast_to concat eye eye_like flip full full_like gather_elements gather_nd
@@ -203,6 +133,13 @@ _mark(
     "argmax argmin collapse_sum_like collapse_sum_to max mean min prod std sum variance",
     work=Work.REDUCE,
 )
+_mark("relax.", "matmul nn.conv1d nn.conv2d nn.conv3d", is_contraction=True)
+_mark("relax.", "flatten reshape nn.batch_flatten", fuses_only_if_static=True)
+_mark("relax.", "add divide multiply subtract", simplifies_only_zero=True)
+
+# What they read, and how they can fail.
+_mark("relax.", "full_like", reads_first=False)
+_mark("relax.", "broadcast_to full ones reshape shape_to_tensor zeros", takes_shape=True)
 _mark("relax.", "memory.view", asserts=True)
 _mark("relax.", "divide floor_divide floor_mod mod", divides=True)
 _mark(
@@ -215,6 +152,37 @@ _mark(
     indexes=True,
 )
 
+# Their axes. Those of `strided_slice` are an operand.
+_mark(
+    "relax.",
+    """argmax argmin argsort concat cumprod cumsum dequantize flip gather_elements quantize repeat
+    scatter_elements slice_scatter sort split take topk nn.log_softmax nn.prelu nn.softmax""",
+    axes=Axes(),
+)
+_mark("relax.", "max mean min prod std sum variance", axes=Axes(is_set=True, default_step=1))
+_mark("relax.", "median squeeze", axes=Axes(is_set=True))
+_mark("relax.", "expand_dims", axes=Axes(is_set=True, of_result=True))
+_mark("relax.", "one_hot stack", axes=Axes(of_result=True))
+_mark("relax.", "permute_dims", axes=Axes("axes", default_step=-1))
+_mark("relax.", "reverse_sequence", axes=Axes("seq_axis"))
+_mark("relax.nn.", "group_norm instance_norm layer_norm rms_norm", axes=Axes("axes"))
+
+# Their algebra.
+_mark("relax.", "add bitwise_or bitwise_xor logical_or logical_xor", neutral=Neutral(0, (1, 0)))
+_mark("relax.", "left_shift right_shift subtract", neutral=Neutral(0, (1,)))
+_mark("relax.", "logical_and multiply", neutral=Neutral(1, (1, 0)))
+_mark("relax.", "divide floor_divide power", neutral=Neutral(1, (1,)))
+_mark("relax.", "bitwise_not logical_not negative", is_involution=True)
+_mark("relax.", "abs nn.relu", is_idempotent=True)
+_mark("relax.", "ceil floor round trunc", is_idempotent=True, keeps_integers=True)
+_mark("relax.", "bitwise_and maximum minimum", keeps_equals=True)
+_mark("relax.", f"{_RESHAPES} broadcast_to repeat tile", keeps_same_shape=True, spreads=0)
+_mark("relax.", "permute_dims", spreads=0)
+_mark("relax.", "full full_like", spreads=1)
+_mark("relax.", "zeros zeros_like", fill=0)
+_mark("relax.", "ones ones_like", fill=1)
+
+# Ops that do more than compute.
 _add("relax.", "make_closure", Facts(aliases=(0, 1)))
 _add("relax.", "print assert_op", Facts(Reason.IMPURE))
 _add("relax.", "nn.dropout", Facts(Reason.RANDOM, may_only_copy=True))
