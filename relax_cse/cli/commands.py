@@ -56,9 +56,8 @@ def check(options: Namespace, terminal: Terminal) -> int:
     if options.a == options.b == "-":
         raise InputError("only one of the two modules can come from stdin")
     first = _load(options.a, options, terminal)
-    second = _load(
-        options.b, options, terminal, is_strict=False
-    )  # it may name its inputs otherwise
+    # B may name its inputs otherwise.
+    second = _load(options.b, options, terminal, is_strict=False)
     if extra := sorted(_public(second) - _public(first)):
         terminal.say(f"Not compared, since only B has them: {', '.join(extra)}")
     status, findings = _compare(first, second, options, terminal)

@@ -11,7 +11,7 @@ from relax_cse.cli import listing, tables
 from relax_cse.cli.listing import Line
 from relax_cse.ir.ffi import handle
 from relax_cse.passes.decisions import Decision
-from relax_cse.pipeline.report import Report
+from relax_cse.pipeline.report import Report, op_rows, total_calls
 
 _CHUNK = 100  # lines. The style sheet expects as many.
 
@@ -42,7 +42,7 @@ def _prose(text: str) -> str:
 
 
 def _figures(report: Report) -> str:
-    calls = sum(report.calls_before.values()), sum(report.calls_after.values())
+    calls = total_calls(report)
     figures = [
         (f"{calls[0]:,} → {calls[1]:,}", f"calls {tables.change(*calls)}"),
         (f"{len(report.merges):,}", "merged"),
@@ -53,7 +53,7 @@ def _figures(report: Report) -> str:
 
 
 def _chart(report: Report) -> str:
-    rows = sorted(tables.op_rows(report), key=lambda row: -abs(row[1] - row[2]))
+    rows = sorted(op_rows(report), key=lambda row: -abs(row[1] - row[2]))
     most = max((max(row[1:]) for row in rows), default=1)
     body = "".join(
         f'<tr><th scope="row">{escape(op)}</th><td>'

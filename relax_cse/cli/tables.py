@@ -7,7 +7,7 @@ from rich.table import Table
 
 from relax_cse.cli.terminal import Terminal, plain
 from relax_cse.passes.decisions import Decision
-from relax_cse.pipeline.report import Report, amount
+from relax_cse.pipeline.report import Report, amount, findings, op_rows, total_calls
 
 
 def table(titles: Sequence[str], rows: Iterable[Sequence[object]], numbers: bool = True) -> Table:
@@ -24,25 +24,12 @@ def change(before: int, after: int) -> str:
     return "" if before == after or not before else f"{(after - before) / before:+.0%}"
 
 
-def op_rows(report: Report) -> list[tuple[str, int, int]]:
-    before, after = report.calls_before, report.calls_after
-    return [
-        (op.removeprefix("relax."), before.get(op, 0), after.get(op, 0)) for op in before | after
-    ]
-
-
 def notes(report: Report) -> list[str]:
-    """What the counts of ops do not show."""
-    saved = f"{amount(report.flops_saved, 'FLOP')} and {amount(report.bytes_saved, 'B')}"
-    lines = [f"Each run saves about {saved} of intermediate results."]
-    if report.fusions:
-        lines.append(f"Chains fused into kernels: {report.fusions}.")
+    lines = findings(report)
     if unused := sorted(report.unused_parameters, key=lambda each: -each.bytes):
         listed = [f"`{each.name}` ({amount(each.bytes, 'B')})" for each in unused[:5]]
         more = [f"and {len(unused) - 5} more"] * (len(unused) > 5)
         lines.append(f"Unused parameters, which stay: {', '.join(listed + more)}.")
-    if not report.converged:
-        lines.append("The bound on rounds stopped the passes before they were done.")
     return lines
 
 
@@ -54,7 +41,7 @@ def show_summary(terminal: Terminal, report: Report) -> None:
     terminal.say()
     rows = [(*row, change(*row[1:])) for row in op_rows(report) if row[1] != row[2]]
     made = table(("Op", "Before", "After", "Change"), rows)
-    totals = sum(report.calls_before.values()), sum(report.calls_after.values())
+    totals = total_calls(report)
     made.add_row("all calls", *map(str, totals), change(*totals), style="bold green")
     terminal.show(made)
 

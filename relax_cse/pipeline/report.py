@@ -54,7 +54,7 @@ class Report:
         return {field.name: _plain(getattr(self, field.name)) for field in dataclasses.fields(self)}
 
     def __str__(self) -> str:
-        parts = [self._pass_table(), self._op_table(), self._summary()]
+        parts = [self._pass_table(), self._op_table(), "\n".join(findings(self))]
         unused = sorted(self.unused_parameters, key=lambda each: -each.bytes)
         lines = [f"{each.function}: `{each.name}` ({amount(each.bytes, 'B')})" for each in unused]
         parts.append(_listing("Unused parameters", lines))
@@ -77,21 +77,30 @@ class Report:
         return _table(rows)
 
     def _op_table(self) -> str:
-        before, after = self.calls_before, self.calls_after
-        rows: list[Sequence[object]] = [("Op", "Before", "After")]
-        for op in before | after:
-            if before.get(op) != after.get(op):
-                rows.append((op.removeprefix("relax."), before.get(op, 0), after.get(op, 0)))
-        return _table([*rows, ("all calls", sum(before.values()), sum(after.values()))])
+        changed = [row for row in op_rows(self) if row[1] != row[2]]
+        return _table([("Op", "Before", "After"), *changed, ("all calls", *total_calls(self))])
 
-    def _summary(self) -> str:
-        saved = f"{amount(self.flops_saved, 'FLOP')} and {amount(self.bytes_saved, 'B')}"
-        lines = [f"Saves about {saved} of results in each run."]
-        if self.fusions:
-            lines.append(f"Fused kernels: {self.fusions}.")
-        if not self.converged:
-            lines.append("Stopped at the bound on rounds, short of a fixed point.")
-        return "\n".join(lines)
+
+def op_rows(report: Report) -> list[tuple[str, int, int]]:
+    before, after = report.calls_before, report.calls_after
+    return [
+        (op.removeprefix("relax."), before.get(op, 0), after.get(op, 0)) for op in before | after
+    ]
+
+
+def total_calls(report: Report) -> tuple[int, int]:
+    return sum(report.calls_before.values()), sum(report.calls_after.values())
+
+
+def findings(report: Report) -> list[str]:
+    """What the counts of ops do not show."""
+    saved = f"{amount(report.flops_saved, 'FLOP')} and {amount(report.bytes_saved, 'B')}"
+    lines = [f"Each run saves about {saved} of intermediate results."]
+    if report.fusions:
+        lines.append(f"Chains fused into kernels: {report.fusions}.")
+    if not report.converged:
+        lines.append("The bound on rounds stopped the passes before they were done.")
+    return lines
 
 
 def _plain(value: Any) -> Any:
