@@ -4,8 +4,8 @@ from relax_cse import _versions  # noqa: F401  (checks TVM before anything relie
 from relax_cse.analysis.facts import declare
 from relax_cse.analysis.reasons import Reason
 from relax_cse.backend.build import build
+from relax_cse.backend.build_report import BuildReport
 from relax_cse.backend.equivalence import Comparison, check_equivalent
-from relax_cse.backend.report import BuildReport
 from relax_cse.ir.read import MAX_NESTING
 from relax_cse.passes.cse import EliminateCommonSubexpr
 from relax_cse.passes.dead_code import EliminateDeadCode

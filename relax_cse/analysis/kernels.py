@@ -10,7 +10,7 @@ from tvm import tirx
 
 from relax_cse.analysis.facts import Facts, lookup, pick
 from relax_cse.analysis.reasons import Reason
-from relax_cse.ir.ffi import collect, handle, items
+from relax_cse.ir.ffi import collect, handle, items, op_name
 
 _PURE = 1  # the highest TCallEffectKind whose result depends on the arguments alone
 
@@ -81,9 +81,8 @@ class _Scan:
         self.sources[handle(name)] |= _addresses(target)
 
     def call(self, call: Any) -> None:
-        callee = call.op
-        name = callee.name if type(callee) is tvm.ir.Op else ""
-        if name in _DESCRIBES or is_pure_intrinsic(callee):
+        name = op_name(call)
+        if name in _DESCRIBES or is_pure_intrinsic(call.op):
             return
         args = items(call.args)
         if name.startswith(_SELF_CONTAINED):
@@ -115,7 +114,7 @@ def _addresses(part: Any) -> set[int]:
     found: set[int] = set()
 
     def visit_call(call: Any) -> None:
-        if getattr(call.op, "name", "") == "tirx.address_of":
+        if op_name(call) == "tirx.address_of":
             found.add(handle(getattr(call.args[0], "source", call.args[0])))
 
     tvm_ffi.structural_walk(

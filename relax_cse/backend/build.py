@@ -9,8 +9,11 @@ from tvm.relax.vm_build import VMExecutable
 from tvm.target import Target
 
 from relax_cse.backend import targets
+from relax_cse.backend.build_report import BuildReport, failure
 from relax_cse.backend.lowering import lower
-from relax_cse.backend.report import BuildReport, failure
+from relax_cse.ir.program import Program, paused_collector
+from relax_cse.passes.arguments import flag
+from relax_cse.pipeline.well_formed import complaint
 
 PIPELINE = "relax_cse"
 
@@ -61,21 +64,18 @@ def check_module(label: str, mod: Any) -> None:
     if not isinstance(mod, tvm.IRModule):
         raise TypeError(f"{label} must be a tvm.IRModule, not {type(mod).__name__}")
     try:
-        relax.analysis.well_formed(mod)
-    except Exception as error:
-        raise ValueError(f"{label} is not well formed: {error}") from None
-
-
-def check_flags(**flags: Any) -> None:
-    for label, flag in flags.items():
-        if not isinstance(flag, bool):
-            raise TypeError(f"{label} must be True or False, not {flag!r}")
+        with paused_collector():
+            found = complaint(Program(mod))
+    except ValueError as error:
+        found = str(error)
+    if found is not None:
+        raise ValueError(f"{label} is not well formed: {found}")
 
 
 def _check_options(optimize: Any, schedule: Any) -> None:
     if not isinstance(optimize, bool | tvm.transform.Pass):
         raise TypeError(f"optimize must be True, False or a pass, not {optimize!r}")
-    check_flags(schedule=schedule)
+    flag("schedule", schedule)
 
 
 def _pipeline(

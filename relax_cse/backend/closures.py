@@ -10,8 +10,8 @@ import tvm
 from tvm import relax
 from tvm.relax import analysis
 
-from relax_cse.backend import bodies
-from relax_cse.ir.ffi import collect, handle
+from relax_cse.ir import blocks
+from relax_cse.ir.ffi import collect, handle, op_name
 
 _INVOKES = ("relax.invoke_closure", "relax.invoke_pure_closure")
 
@@ -23,17 +23,15 @@ class _Lifted(NamedTuple):
 
 def lift_local_functions(mod: tvm.IRModule) -> tvm.IRModule:
     result = mod.clone()
-    for var, function in bodies.relax_functions(mod):
-        if any(_concerns_closure(each.value) for each in bodies.all_bindings(function.body)):
+    for var, function in blocks.relax_functions(mod):
+        if any(_concerns_closure(each.value) for each in blocks.all_bindings(function)):
             result[var] = _Lifter(result, var.name_hint, function).visit_expr(function)
     return result
 
 
 def _concerns_closure(value: relax.Expr) -> bool:
-    op = getattr(value, "op", None)
-    if isinstance(op, tvm.ir.Op):
-        return op.name in _INVOKES
-    return isinstance(value, relax.Function) or isinstance(op, tvm.ir.Var)
+    calls_variable = isinstance(getattr(value, "op", None), tvm.ir.Var)
+    return calls_variable or isinstance(value, relax.Function) or op_name(value) in _INVOKES
 
 
 @relax.expr_functor.mutator
@@ -47,7 +45,7 @@ class _Lifter(relax.PyExprMutator):  # type: ignore[misc]
         self._lifted: dict[int, _Lifted] = {}
         self._others = {
             handle(each.var): each.value
-            for each in bodies.all_bindings(function.body)
+            for each in blocks.all_bindings(function)
             if isinstance(each.value, tvm.ir.GlobalVar | relax.ExternFunc)
         }
 
@@ -67,7 +65,7 @@ class _Lifter(relax.PyExprMutator):  # type: ignore[misc]
     visit_dataflow_var_ = visit_var_
 
     def visit_call_(self, call: relax.Call) -> relax.Expr:
-        if isinstance(call.op, tvm.ir.Op) and call.op.name in _INVOKES:
+        if op_name(call) in _INVOKES:
             return self._invoke(call.op, [*map(self.visit_expr, call.args)], call.ty)
         if not isinstance(call.op, tvm.ir.Var):
             return self.visit_expr_post_order(call)
@@ -106,7 +104,7 @@ class _Lifter(relax.PyExprMutator):  # type: ignore[misc]
         while name in self._mod:
             name += "_"
         lifted = self._lifted[handle(var)] = _Lifted(tvm.ir.GlobalVar(name), captures)
-        self._mod[bodies.typed(lifted.name, draft.ty)] = draft
+        self._mod[blocks.typed(lifted.name, draft.ty)] = draft
         self._mod[lifted.name] = relax.utils.copy_with_new_vars(self.visit_expr(draft))
 
 

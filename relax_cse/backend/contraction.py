@@ -12,11 +12,11 @@ import tvm_ffi
 from tvm import s_tir, tirx
 
 from relax_cse.backend import loops
-from relax_cse.backend.bodies import substitute
 from relax_cse.backend.stages import Stage, mentions, volume
 from relax_cse.backend.targets import Registers
 from relax_cse.backend.tiles import Tile, factors
-from relax_cse.ir.ffi import handle
+from relax_cse.ir.blocks import substitute
+from relax_cse.ir.ffi import handle, op_name
 
 # With fewer panels than this, threads share the rows of a panel too.
 _PANELS = 4
@@ -73,7 +73,7 @@ def with_clamped_rows(kernel: tirx.PrimFunc) -> tirx.PrimFunc:
     """
 
     def clamp(call: Any) -> Any:
-        if getattr(call.op, "name", "") != _IF or not isinstance(call.args[0], tirx.LT):
+        if op_name(call) != _IF or not isinstance(call.args[0], tirx.LT):
             return call
         row, count, load = call.args[0].a, call.args[0].b, call.args[1]
         return substitute(load, {handle(row): tirx.min(row, count - 1)})

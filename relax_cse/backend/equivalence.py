@@ -12,12 +12,15 @@ import tvm
 from tvm import relax
 from tvm.target import Target
 
-from relax_cse.backend import bodies, outcomes
-from relax_cse.backend.build import build, check_flags, check_module
+from relax_cse.backend import outcomes
+from relax_cse.backend.build import build, check_module
 from relax_cse.backend.inputs import Case, UnknownTypeError, generate, symbols
 from relax_cse.backend.isolation import ChildError, isolated
 from relax_cse.backend.outcomes import Outcome
+from relax_cse.ir import blocks
 from relax_cse.ir.ffi import collect, handle
+from relax_cse.ir.program import entry_points
+from relax_cse.passes.arguments import flag
 
 Inputs = Sequence[Any] | Mapping[str, Sequence[Any]]
 Plan = list[tuple[str, Case]]  # calls, in order
@@ -65,16 +68,15 @@ def check_equivalent(
     """
     check_module("before", before)
     check_module("after", after)
-    check_flags(schedule=schedule)
+    flag("schedule", schedule)
     _check_numbers(rtol=rtol, atol=atol, seed=seed, timeout=timeout)
-    names = _public(before)
+    names = [*entry_points(before)]
     if not names:
         raise ValueError("before has no public Relax function to run")
     given = _given(before, names, inputs)
     _check_sizes(before, names, sizes or {})
-    for name in names:
-        if name not in _public(after):
-            return Comparison("different", "`after` has no such public function", name)
+    if missing := sorted(names - entry_points(after).keys()):
+        return Comparison("different", "`after` has no such public function", missing[0])
 
     plan: Plan = []
     doubts = []
@@ -95,8 +97,8 @@ def check_equivalent(
 
 def _has_computed_branch(mod: tvm.IRModule) -> bool:
     """Only the conditions that are parameters of public functions are sure to go both ways."""
-    flags = {handle(param) for name in _public(mod) for param in mod[name].params}
-    branches = (each for _, f in bodies.relax_functions(mod) for each in collect(f, relax.If))
+    flags = {handle(param) for each in entry_points(mod).values() for param in each.params}
+    branches = (each for _, f in blocks.relax_functions(mod) for each in collect(f, relax.If))
     return any(handle(branch.cond) not in flags for branch in branches)
 
 
@@ -183,14 +185,6 @@ class _Check:
 
 class _BuildError(ChildError):
     pass
-
-
-def _public(mod: tvm.IRModule) -> list[str]:
-    return [
-        str(var.name_hint)
-        for var, function in mod.functions_items()
-        if isinstance(function, relax.Function) and "global_symbol" in function.attrs
-    ]
 
 
 def _given(mod: tvm.IRModule, names: list[str], inputs: Inputs | None) -> dict[str, Case]:

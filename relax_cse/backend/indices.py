@@ -6,14 +6,12 @@ from typing import Any, NamedTuple
 import tvm
 from tvm import relax, tirx
 
-from relax_cse.analysis.facts import Work, lookup
+from relax_cse.analysis.facts import Work, facts_of
 from relax_cse.analysis.kernels import kernel_may_trap
 from relax_cse.analysis.types import is_integer_tensor
-from relax_cse.backend import bodies
 from relax_cse.backend.stages import is_regular
-from relax_cse.ir.ffi import collect, handle
-
-_BY_AXIS = ("relax.take", "relax.gather_elements", "relax.scatter_elements")
+from relax_cse.ir import blocks
+from relax_cse.ir.ffi import collect, handle, op_name
 
 
 class Route(NamedTuple):
@@ -35,19 +33,19 @@ def indexed_extents(mod: tvm.IRModule, function: relax.Function) -> dict[int, li
     def behind(expr: Any, pick: Any = max) -> dict[int, Route]:
         found: dict[int, Route] = {}
         for key, route in (
-            each for var in bodies.uses(expr) for each in routes.get(var, {}).items()
+            each for var in blocks.uses(expr) for each in routes.get(var, {}).items()
         ):
             other = found.setdefault(key, route)
             found[key] = route if route == other else pick(route, other)._replace(is_exact=False)
         return found
 
-    for binding in bodies.all_bindings(function.body):
+    for binding in blocks.all_bindings(function):
         value = binding.value
         if not isinstance(value, relax.Call):
             routes[handle(binding.var)] = behind(value)
             continue
         # A `where` is taken to guard its larger value, as one that wraps negative indices does.
-        before = behind(value, min if getattr(value.op, "name", "") == "relax.where" else max)
+        before = behind(value, min if op_name(value) == "relax.where" else max)
         routes[handle(binding.var)] = {key: _through(value, each) for key, each in before.items()}
         indices, limits = _site(mod, value)
         reaching = behind(indices) if limits else {}
@@ -60,9 +58,8 @@ def indexed_extents(mod: tvm.IRModule, function: relax.Function) -> dict[int, li
 
 
 def _through(call: relax.Call, route: Route) -> Route:
-    name = getattr(call.op, "name", "")
-    facts = lookup(name)
-    if name == "relax.astype" or (facts and facts.work is Work.RESHAPE):
+    name = op_name(call)
+    if name == "relax.astype" or facts_of(name).work is Work.RESHAPE:
         return route
     values = [_integers(arg) for arg in call.args]
     constant = next((each for each in values if each), [])
@@ -86,7 +83,7 @@ def _integers(arg: Any) -> list[int]:
 def _calls_function(mod: tvm.IRModule, call: relax.Call) -> bool:
     if isinstance(call.op, tvm.ir.GlobalVar):
         return isinstance(mod[call.op], relax.Function)
-    return isinstance(call.op, tvm.ir.Var) or "closure" in getattr(call.op, "name", "")
+    return isinstance(call.op, tvm.ir.Var) or "closure" in op_name(call)
 
 
 def _all_extents(mod: tvm.IRModule) -> Iterator[Any]:
@@ -103,14 +100,13 @@ def _site(mod: tvm.IRModule, call: relax.Call) -> tuple[Any, list[Any]]:
     for callee in (call.op, *args[:1]):
         if isinstance(callee, tvm.ir.GlobalVar) and isinstance(mod[callee], tirx.PrimFunc):
             return args, _in_kernel(mod[callee])
-    name = call.op.name if isinstance(call.op, tvm.ir.Op) else ""
-    facts = lookup(name)
-    if facts is None or not facts.indexes:
+    facts = facts_of(op_name(call))
+    if not facts.indexes:
         return args, []
     shape = getattr(args[0].ty, "shape", None)
     if not isinstance(shape, relax.ShapeExpr):
         return args[1:], [None]
-    axis = call.attrs.axis if name in _BY_AXIS else None
+    axis = call.attrs.axis if facts.axes and facts.axes.field == "axis" else None
     return args[1:], list(shape.values) if axis is None else [shape.values[int(axis)]]
 
 
@@ -123,7 +119,7 @@ def _in_kernel(kernel: tirx.PrimFunc) -> list[Any]:
             extent
             for load in collect(kernel.body, tvm.ir.TensorLoad)
             for index, extent in zip(load.indices, load.source.shape, strict=True)
-            if collect(index, tvm.ir.TensorLoad) or bodies.uses(index) & named
+            if collect(index, tvm.ir.TensorLoad) or blocks.uses(index) & named
         ]
     else:
         extents = [extent for param in kernel.params for extent in getattr(param.ty, "shape", ())]

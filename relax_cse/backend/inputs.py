@@ -10,10 +10,10 @@ import tvm
 import tvm_ffi
 from tvm import relax, tirx
 
-from relax_cse.analysis.facts import lookup
-from relax_cse.backend import bodies
+from relax_cse.analysis.facts import facts_of
 from relax_cse.backend.indices import Use, indexed_extents
-from relax_cse.ir.ffi import collect, handle
+from relax_cse.ir import blocks
+from relax_cse.ir.ffi import collect, handle, op_name
 
 # The first symbolic size in each trial. Floats are of both signs, then positive, then negative,
 # which gets past a `log` and to both sides of most tests of the data. Then values are spread over
@@ -71,8 +71,7 @@ def _may_divide(mod: tvm.IRModule) -> bool:
     for function in mod.functions.values():
         for node in collect(function, relax.Call, tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod):
             if isinstance(node, relax.Call):
-                facts = lookup(node.op.name) if isinstance(node.op, tvm.ir.Op) else None
-                divisor = node.args[1] if facts and facts.divides else None
+                divisor = node.args[1] if facts_of(op_name(node)).divides else None
                 divisor = None if isinstance(divisor, tvm.ir.GenericConst) else divisor
             else:
                 divisor = node.b if collect(node.b, tvm.ir.TensorLoad) else None
@@ -193,5 +192,5 @@ class _Maker:
             if handle(var) in self._sizes
         }
         if constants:
-            extent = tvm.sym.Analyzer().simplify(bodies.substitute(extent, constants))
+            extent = tvm.sym.Analyzer().simplify(blocks.substitute(extent, constants))
         return int(extent.value) if isinstance(extent, tirx.IntImm) else None

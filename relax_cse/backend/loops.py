@@ -8,7 +8,7 @@ from tvm import s_tir, tirx
 
 from relax_cse.backend.stages import Stage, mentions, size, volume
 from relax_cse.backend.targets import Registers
-from relax_cse.ir.ffi import collect, handle
+from relax_cse.ir.ffi import collect, handle, op_name
 
 # Waking the threads costs about as much as this many operations on single elements.
 _WORTH_THREADS = 1 << 17
@@ -145,6 +145,6 @@ def _width(extent: int | None, full: int) -> int:
 
 def _has_vector_form(stage: Stage) -> bool:
     values = [*stage.loads, *(store.value for store in stage.stores)]
-    called = {getattr(call.op, "name", "") for call in collect(stage.block.body, tvm.ir.Call)}
+    called = {op_name(call) for call in collect(stage.block.body, tvm.ir.Call)}
     is_plain = all(str(value.ty.dtype) in _VECTOR_DTYPES for value in values)
     return is_plain and called.isdisjoint(_SCALAR_ONLY)

@@ -1,13 +1,18 @@
 """The passes that take a module to the form that TVM's code generator reads, in order."""
 
+import math
+
 import tvm
 from tvm import relax, tirx
 from tvm.relax import transform
 from tvm.target import Target
 
-from relax_cse.backend import bodies, closures, fusion, targets, transposes, workarounds
-from relax_cse.backend.report import BuildReport, failure
+from relax_cse.analysis import types
+from relax_cse.backend import closures, kernel_fusion, targets, transposes, workarounds
+from relax_cse.backend.build_report import BuildReport, failure
 from relax_cse.backend.scheduling import schedule_kernels
+from relax_cse.ir import blocks
+from relax_cse.ir.ffi import op_name
 from relax_cse.pipeline.optimize import Optimize
 
 
@@ -39,12 +44,12 @@ def _to_kernels(mod: tvm.IRModule, schedule: bool) -> tvm.IRModule:
     _check_legalised(mod)
     # Views are made before fusing, so that the same tensors share storage as in TVM's own build.
     mod = transform.RewriteDataflowReshape()(mod)
-    return fusion.merge_groups(transform.ToNonDataflow()(mod))
+    return kernel_fusion.merge_groups(transform.ToNonDataflow()(mod))
 
 
 def _fused(mod: tvm.IRModule) -> tuple[tvm.IRModule, tuple[str, ...]]:
     try:
-        return fusion.fuse(mod), ()
+        return kernel_fusion.fuse(mod), ()
     except Exception as error:  # it asserts much about kernels, and the program is right without it
         return mod, (failure("Fusing", error),)
 
@@ -56,20 +61,20 @@ def _check_legalised(mod: tvm.IRModule) -> None:
             raise ValueError(
                 f"`{var.name_hint}` is marked for another compiler. Apply RunCodegen first"
             )
-    for var, function in bodies.relax_functions(mod):
-        for binding in bodies.all_bindings(function.body):
-            op = getattr(binding.value, "op", None)
-            if isinstance(op, tvm.ir.Op) and _needs_kernel(op):
-                types = ", ".join(str(arg.ty) for arg in binding.value.args)
+    for var, function in blocks.relax_functions(mod):
+        for binding in blocks.all_bindings(function):
+            if _needs_kernel(call := binding.value):
+                given = ", ".join(str(arg.ty) for arg in call.args)
                 raise ValueError(
-                    f"TVM has no kernel for {op.name}({types}) -> {binding.value.ty}, which is "
+                    f"TVM has no kernel for {op_name(call)}({given}) -> {call.ty}, which is "
                     f"`{binding.var.name}` in `{var.name_hint}`. If a shape or dtype there is "
                     "unknown, state it with R.match_cast"
                 )
 
 
-def _needs_kernel(op: tvm.ir.Op) -> bool:
-    return op.get_attr("FLegalize") is not None and op.name != "relax.reshape"
+def _needs_kernel(value: relax.Expr) -> bool:
+    is_op = op_name(value) not in ("", "relax.reshape")
+    return is_op and value.op.get_attr("FLegalize") is not None
 
 
 def _to_allocations(mod: tvm.IRModule) -> tvm.IRModule:
@@ -91,13 +96,13 @@ def _to_builtins(mod: tvm.IRModule) -> tvm.IRModule:
 def _count(mod: tvm.IRModule) -> tuple[int, int]:
     """The calls of kernels, and the bytes that allocations of fixed size ask for."""
     launches = total = 0
-    for _, function in bodies.relax_functions(mod):
-        for call in (binding.value for binding in bodies.all_bindings(function.body)):
+    for _, function in blocks.relax_functions(mod):
+        for call in (binding.value for binding in blocks.all_bindings(function)):
             if not isinstance(call, relax.Call):
                 continue
             if isinstance(call.op, tvm.ir.GlobalVar):
                 launches += isinstance(mod[call.op], tirx.PrimFunc)
-            name = getattr(call.op, "name", "")
+            name = op_name(call)
             launches += name == "relax.vm.call_tir_dyn"
             if name == "relax.memory.alloc_storage":
                 total += _elements(call.args[0])
@@ -107,7 +112,5 @@ def _count(mod: tvm.IRModule) -> tuple[int, int]:
 
 
 def _elements(shape: relax.Expr) -> int:
-    total = 1
-    for size in getattr(shape, "values", [None]):
-        total *= int(size.value) if isinstance(size, tirx.IntImm) else 0
-    return total
+    sizes = types.static_extents(shape) if isinstance(shape, relax.ShapeExpr) else None
+    return 0 if sizes is None else math.prod(sizes)

@@ -5,11 +5,11 @@ from tvm import tirx
 from tvm.target import Target
 
 from relax_cse.backend import cpu, gpu, targets
-from relax_cse.backend.report import KernelReport, failure
+from relax_cse.backend.build_report import KernelReport, failure
 from relax_cse.backend.stages import irregularity
 from relax_cse.ir.ffi import collect
 
-Outcome = tuple[tirx.PrimFunc, list[str], str]  # the kernel, its rules, and a note
+_Scheduled = tuple[tirx.PrimFunc, list[str], str]  # the kernel, its rules, and a note
 
 
 def schedule_kernels(
@@ -27,7 +27,7 @@ def schedule_kernels(
     return result, reports
 
 
-def _schedule(kernel: tirx.PrimFunc, target: Target, enabled: bool) -> Outcome:
+def _schedule(kernel: tirx.PrimFunc, target: Target, enabled: bool) -> _Scheduled:
     if kernel.attrs.get("tirx.is_scheduled"):
         return kernel, ["its own"], ""
     if kernel.attrs.get("tirx.is_host_func") or not collect(kernel.body, tirx.BufferStore):
@@ -43,7 +43,7 @@ def _schedule(kernel: tirx.PrimFunc, target: Target, enabled: bool) -> Outcome:
     return _for_cpu(kernel, target)
 
 
-def _for_cpu(kernel: tirx.PrimFunc, target: Target) -> Outcome:
+def _for_cpu(kernel: tirx.PrimFunc, target: Target) -> _Scheduled:
     if reason := irregularity(kernel):
         return kernel, [], reason
     note = ""
@@ -55,7 +55,7 @@ def _for_cpu(kernel: tirx.PrimFunc, target: Target) -> Outcome:
     return kernel, [], note
 
 
-def _for_gpu(kernel: tirx.PrimFunc, target: Target, enabled: bool) -> Outcome:
+def _for_gpu(kernel: tirx.PrimFunc, target: Target, enabled: bool) -> _Scheduled:
     notes = [reason] if (reason := irregularity(kernel)) else []
     for name, attempt in gpu.attempts(kernel, target, enabled):
         try:

@@ -8,8 +8,8 @@ import tvm
 from tvm import relax, te, tirx
 
 from relax_cse.analysis.facts import lookup
-from relax_cse.backend import bodies
-from relax_cse.ir.ffi import collect, handle
+from relax_cse.ir import blocks
+from relax_cse.ir.ffi import collect, handle, op_name
 
 _STREAMED_BYTES = 1 << 20
 _STREAMED_ROWS = range(8, 33)
@@ -26,10 +26,10 @@ def absorb_transposes(mod: tvm.IRModule) -> tvm.IRModule:
     """Let each matmul read through the `permute_dims` of its operands, which then need no copy."""
     builder = relax.BlockBuilder(mod)
     # Even a constant can be written in place, and a copy of it would not follow.
-    calls = collect([function for _, function in bodies.relax_functions(mod)], relax.Call)
+    calls = collect([function for _, function in blocks.relax_functions(mod)], relax.Call)
     if not any(_may_write(call) for call in calls if not isinstance(call.ty, tvm.ir.PrimType)):
-        mod = bodies.rewrite_bodies(mod, lambda body: _transpose_weights(body, builder))
-    result = bodies.rewrite_bodies(mod, lambda body: _absorb_in(body, builder))
+        mod = blocks.rewrite_bodies(mod, lambda body: _transpose_weights(body, builder))
+    result = blocks.rewrite_bodies(mod, lambda body: _absorb_in(body, builder))
     for var, function in builder.get().functions_items():
         if var.name_hint not in result:
             result[var] = function
@@ -39,12 +39,12 @@ def absorb_transposes(mod: tvm.IRModule) -> tvm.IRModule:
 def _absorb_in(body: relax.SeqExpr, builder: relax.BlockBuilder) -> list[relax.BindingBlock]:
     permuted: dict[int, _Operand] = {}
     absorbed: set[int] = set()
-    blocks = []
+    listed = []
     for block in body.blocks:
         bindings = []
         for binding in block.bindings:
             value = binding.value
-            op = _op(value)
+            op = op_name(value)
             if op == "relax.permute_dims" and _is_known(value.args[0]):
                 permuted[handle(binding.var)] = _permuted(value, permuted)
             elif op == "relax.matmul" and all(map(_is_known, [*value.args, value])):
@@ -54,13 +54,13 @@ def _absorb_in(body: relax.SeqExpr, builder: relax.BlockBuilder) -> list[relax.B
             elif _may_write(value):
                 permuted.clear()  # the copy and its source may differ from here on
             bindings.append(binding)
-        blocks.append((type(block), bindings))
+        listed.append((type(block), bindings))
         permuted = {
             key: operand
             for key, operand in permuted.items()
             if not isinstance(operand.tensor, relax.DataflowVar)
         }
-    return _without_unused(blocks, body.body, absorbed)
+    return _without_unused(listed, body.body, absorbed)
 
 
 def _rewrite_matmul(
@@ -80,20 +80,19 @@ def _rewrite_matmul(
         before.append(relax.VarBinding(right.tensor, view))
     elif all(handle(arg) not in permuted for arg in call.args):
         return [binding]
-    return [*before, bodies.rebind(binding, _matmul(builder, call, left, right))]
+    return [*before, blocks.rebind(binding, _matmul(builder, call, left, right))]
 
 
 def _transpose_weights(
     body: relax.SeqExpr, builder: relax.BlockBuilder
 ) -> list[relax.BindingBlock]:
-    def rewrite(binding: relax.Binding) -> relax.Binding:
+    def value(binding: relax.Binding) -> relax.Expr:
         if not _is_streamed_weight(call := binding.value):
-            return binding
+            return call
         weight = relax.const(tvm.runtime.tensor(call.args[1].value.numpy().T.copy()))
-        left, right = _operand(call.args[0], {}), _Operand(weight, (1, 0))
-        return bodies.rebind(binding, _matmul(builder, call, left, right))
+        return _matmul(builder, call, _operand(call.args[0], {}), _Operand(weight, (1, 0)))
 
-    return [type(block)([*map(rewrite, block.bindings)]) for block in body.blocks]
+    return list(blocks.map_values(body, value).blocks)
 
 
 def _is_streamed_weight(call: relax.Expr) -> bool:
@@ -102,7 +101,7 @@ def _is_streamed_weight(call: relax.Expr) -> bool:
     With a vector's worth of rows or so, each weight is used once and memory sets the pace. Stored
     transposed, the weights are read in the order in which they lie.
     """
-    if _op(call) != "relax.matmul" or not _is_known(call) or call.args[0].ty.ndim < 2:
+    if op_name(call) != "relax.matmul" or not _is_known(call) or call.args[0].ty.ndim < 2:
         return False
     if not isinstance(call.args[1], tvm.ir.GenericConst) or call.args[1].ty.ndim != 2:
         return False
@@ -112,32 +111,28 @@ def _is_streamed_weight(call: relax.Expr) -> bool:
 
 
 def _without_unused(
-    blocks: list[tuple[Any, list[relax.Binding]]], result: relax.Expr, candidates: set[int]
+    listed: list[tuple[Any, list[relax.Binding]]], result: relax.Expr, candidates: set[int]
 ) -> list[relax.BindingBlock]:
-    used = bodies.uses(result)
+    used = blocks.uses(result)
     kept_blocks = []
-    for kind, bindings in reversed(blocks):
+    for kind, bindings in reversed(listed):
         kept = []
         for binding in reversed(bindings if candidates else []):
             key = handle(binding.var)
             is_permute = isinstance(binding, relax.VarBinding) and key in candidates
-            if is_permute and key not in used and _op(binding.value) == "relax.permute_dims":
+            if is_permute and key not in used and op_name(binding.value) == "relax.permute_dims":
                 candidates.add(handle(binding.value.args[0]))
             else:
                 kept.append(binding)
-                used |= bodies.uses(binding.value)
+                used |= blocks.uses(binding.value)
         kept_blocks.append(kind(kept[::-1] if candidates else bindings))
     return kept_blocks[::-1]
-
-
-def _op(value: relax.Expr) -> str | None:
-    return value.op.name if isinstance(getattr(value, "op", None), tvm.ir.Op) else None
 
 
 def _may_write(value: relax.Expr) -> bool:
     if not isinstance(value, relax.Call):
         return isinstance(value, relax.If)
-    facts = lookup(_op(value) or "")
+    facts = lookup(op_name(value))
     return facts is None or bool(facts.writes) or facts.has_state
 
 

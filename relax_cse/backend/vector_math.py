@@ -14,13 +14,15 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
+from relax_cse.ir.ffi import op_name
+
 
 def with_vector_math(kernel: tirx.PrimFunc) -> tirx.PrimFunc:
     return kernel.with_body(tvm_ffi.structural_map(kernel.body, (tvm.ir.Call, _expand)))
 
 
 def _expand(call: Any) -> Any:
-    name = getattr(call.op, "name", "")
+    name = op_name(call)
     if (name in _FUNCTIONS or name == "tirx.pow") and str(call.ty.dtype) == "float32":
         if name != "tirx.pow":
             return _let(call.args[0], _FUNCTIONS[name])

@@ -6,7 +6,7 @@ import tvm
 from tvm import relax
 from tvm.relax import analysis
 
-from relax_cse.backend import bodies
+from relax_cse.ir import blocks
 from relax_cse.ir.ffi import handle
 
 
@@ -17,7 +17,7 @@ def separate_branch_symbols(mod: tvm.IRModule) -> tvm.IRModule:
     ones to check it, even if the first lies in a branch that has not run.
     """
     result = mod.clone()
-    for var, function in bodies.relax_functions(mod):
+    for var, function in blocks.relax_functions(mod):
         result[var] = _separate(function, frozenset())
     return result
 
@@ -25,30 +25,27 @@ def separate_branch_symbols(mod: tvm.IRModule) -> tvm.IRModule:
 def _separate(value: relax.Expr, defined: frozenset[int]) -> relax.Expr:
     if isinstance(value, relax.Function):
         defined = defined.union(*(_symbols(param.ty) for param in value.params))
-        return bodies.with_body(value, _separate_in(value.body, defined, rename=False))
-    if isinstance(value, relax.If):
-        branches = [
-            _separate_in(branch, defined, rename=True)
-            for branch in (value.true_branch, value.false_branch)
-        ]
-        return bodies.typed(relax.If(value.cond, *branches, value.span), value.ty)
-    return value
+    rename = isinstance(value, relax.If)
+    return blocks.with_bodies(
+        value, [_separate_in(body, defined, rename) for body in blocks.bodies(value)]
+    )
 
 
-def _separate_in(body: relax.SeqExpr, defined: frozenset[int], rename: bool) -> relax.SeqExpr:
+def _separate_in(body: relax.SeqExpr, outer: frozenset[int], rename: bool) -> relax.SeqExpr:
     own: dict[int, Any] = {}
-    blocks = []
-    for block in body.blocks:
-        bindings = []
-        for binding in block.bindings:
-            bindings.append(bodies.rebind(binding, _separate(binding.value, defined)))
-            if isinstance(binding, relax.MatchCast):
-                found = _symbols(binding.ty)
-                own |= {key: symbol for key, symbol in found.items() if key not in defined}
-                defined = defined.union(found)
-        blocks.append(type(block)(bindings))
-    fresh = {key: tvm.ir.Var(symbol.name, symbol.ty) for key, symbol in own.items() if rename}
-    return bodies.substitute(bodies.with_blocks(body, blocks), fresh)
+    defined = outer
+
+    def visit(binding: relax.Binding) -> relax.Expr:
+        nonlocal defined
+        value = _separate(binding.value, defined)
+        if isinstance(binding, relax.MatchCast):
+            own.update(_symbols(binding.ty))
+            defined = defined.union(own)
+        return value
+
+    body = blocks.map_values(body, visit)
+    fresh = {key: tvm.ir.Var(each.name, each.ty) for key, each in own.items() if key not in outer}
+    return blocks.substitute(body, fresh) if rename else body
 
 
 def _symbols(ty: Any) -> dict[int, Any]:
@@ -61,8 +58,8 @@ def plan_memory(mod: tvm.IRModule) -> tvm.IRModule:
     `StaticPlanBlockMemory` hands storage that one branch allocates to the other, which crashes.
     """
     planned = relax.transform.StaticPlanBlockMemory()(mod)
-    for var, function in bodies.relax_functions(mod):
-        if any(isinstance(each.value, relax.If) for each in bodies.bindings(function.body)):
+    for var, function in blocks.relax_functions(mod):
+        if any(isinstance(each.value, relax.If) for each in blocks.bindings(function.body)):
             planned[var] = function
     return planned
 

@@ -61,6 +61,12 @@ def type_leaves(ty: Any, whole: Container[int] = ()) -> Iterator[Any]:
                 yield part
 
 
+def op_name(expr: Any) -> str:
+    """The name of the op that `expr` calls, or "" if it is no call of an op."""
+    op: Any = getattr(expr, "op", None)
+    return str(op.name) if type(op) is tvm.ir.Op else ""
+
+
 def call_of(op: str, attrs: Any = None, span: Any = None) -> Callable[..., Any]:
     """A function that makes a call of `op` from its type and its arguments."""
     return lambda ty, *args: make_call(ty, tvm.ir.Op.get(op), args, attrs, [], span)

@@ -6,6 +6,9 @@ from relax_cse.ir.graph import Graph, Node
 from relax_cse.ir.scoped_table import ScopedTable
 from relax_cse.ir.symbols import Mentions, may_occur_in_types
 
+# These attributes mark a function as a pattern that fusion or another compiler has matched.
+MATCHED = ("Primitive", "Composite", "Codegen")
+
 
 def in_scope(node: Node, user: Node) -> bool:
     """Whether the variable of `node` is in scope at the later `user`.

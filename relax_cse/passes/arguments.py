@@ -11,6 +11,11 @@ def names(label: str, given: Iterable[str]) -> frozenset[str]:
     raise TypeError(f"{label} must be a list of names, not {given!r}")
 
 
+def flag(label: str, given: bool) -> None:
+    if not isinstance(given, bool):
+        raise TypeError(f"{label} must be True or False, not {given!r}")
+
+
 def count(label: str, given: int, least: int = 0) -> int:
     if not isinstance(given, int) or isinstance(given, bool):
         raise TypeError(f"{label} must be an integer, not {given!r}")

@@ -10,7 +10,7 @@ from tvm import relax
 
 from relax_cse.analysis import types
 from relax_cse.analysis.facts import Work, facts_of
-from relax_cse.ir import ffi
+from relax_cse.ir import blocks, ffi
 from relax_cse.ir.edits import Rewrite
 from relax_cse.ir.ffi import handle, items
 from relax_cse.ir.graph import Node
@@ -123,8 +123,8 @@ class _Kernels:
                     mod = getattr(relax.transform, step)()(mod)
         except Exception:  # TVM raises errors of many classes for what it cannot lower
             return None
-        calls = [binding.value for block in mod["main"].body.blocks for binding in block.bindings]
-        if len(calls) != 1 or getattr(calls[0], "op", None) != tvm.ir.Op.get("relax.call_tir"):
+        calls = [binding.value for binding in blocks.bindings(mod["main"].body)]
+        if len(calls) != 1 or ffi.op_name(calls[0]) != "relax.call_tir":
             return None
         if not types.have_equal_shapes(calls[0].ty, function.body.ty):
             return None
@@ -153,13 +153,12 @@ def _stays_inline(operand: Node) -> bool:
 
 def _as_function(chain: list[Node], inputs: list[Node]) -> Any:
     names = {each: relax.Var(f"input{index}", each.ty) for index, each in enumerate(inputs)}
-    params, bindings = [*names.values()], []
+    params, bindings, last = [*names.values()], [], chain[-1]
     for link in chain:
         old = link.expr
         args = [names.get(each, each.expr) for each in link.operands]
-        names[link] = (relax.Var if link is chain[-1] else relax.DataflowVar)("value", old.ty)
+        names[link] = (relax.Var if link is last else relax.DataflowVar)("value", old.ty)
         call = ffi.make_call(old.ty, old.op, args, old.attrs, [], None)
         bindings.append(relax.VarBinding(names[link], call))
-    body = relax.SeqExpr([relax.DataflowBlock(bindings)], names[chain[-1]])
-    ffi.set_type(body, chain[-1].expr.ty)
+    body = blocks.typed(relax.SeqExpr([relax.DataflowBlock(bindings)], names[last]), last.expr.ty)
     return relax.Function(params, body).with_attr("global_symbol", "main")

@@ -57,11 +57,8 @@ def _repacked(rewriter: Rewriter, node: Node) -> tuple[Node, Node] | None:
     """The tuple whose fields `node` lists. Its type says whether they are all there."""
     fields = [rewriter.operand(node, index) for index in range(len(node.operands))]
     for index, field in enumerate(fields):
-        if (
-            field.kind is not FIELD
-            or field.expr.index != index
-            or not in_same_function(field, node)
-        ):
+        is_in_order = field.kind is FIELD and field.expr.index == index
+        if not is_in_order or not in_same_function(field, node):
             return None
     wholes = {rewriter.operand(field) for field in fields}
     return (wholes.pop(), min(fields, key=lambda f: f.position)) if len(wholes) == 1 else None

@@ -31,6 +31,14 @@ def test_equal_modules_with_symbolic_shapes():
     assert str(result) == "equal: bit for bit, in 5 calls of `main`"
 
 
+def test_main_is_compared_though_it_has_no_symbol():
+    before, after = (
+        tvm.IRModule({"main": expression(code, "4")["main"].without_attr("global_symbol")})
+        for code in ("R.exp(a)", "R.sin(a)")
+    )
+    assert check_equivalent(before, after).verdict == "different"
+
+
 def test_names_the_first_difference_and_its_inputs():
     given = [np.array([[1, 2], [-3, -4]], "float32")]
     result = compare("(R.exp(a), R.abs(a))", "(R.exp(a), a)", "2 2", inputs=given)

@@ -13,19 +13,21 @@ from typing import Any
 import tvm
 from tvm import relax, tirx
 
+from relax_cse.analysis.call_graph import callees_first
 from relax_cse.analysis.kernels import kernel_facts
-from relax_cse.backend import bodies
 from relax_cse.backend.stages import is_regular
-from relax_cse.ir.ffi import collect, handle
+from relax_cse.ir import blocks
+from relax_cse.ir.ffi import collect, handle, op_name
+from relax_cse.ir.program import Program
 
 
 def fuse(mod: tvm.IRModule) -> tvm.IRModule:
     """`mod` must be legalised, with its views made and no dataflow block left."""
     runs = _Runs(mod)
-    bodies.rewrite_bodies(mod, runs.take_out)
+    blocks.rewrite_bodies(mod, runs.take_out)
     fused = relax.transform.AnnotateTIROpPattern()(runs.mod)
     runs.mod = _merge(relax.transform.FuseOps(fuse_opt_level=2)(fused))
-    result = bodies.rewrite_bodies(mod, runs.put_back)
+    result = blocks.rewrite_bodies(mod, runs.put_back)
     for var, function in runs.mod.functions_items():
         if isinstance(function, tirx.PrimFunc):
             result[var] = function
@@ -63,7 +65,7 @@ class _Runs:
         self._taken: dict[int, tuple[str, list[Any], list[Any]]] = {}
 
     def take_out(self, body: relax.SeqExpr) -> list[relax.BindingBlock]:
-        needed = bodies.uses(body.body)
+        needed = blocks.uses(body.body)
         for only_computes, run in reversed(self._split(body)):
             used = {handle(var): var for each in run for var in collect(each.value, tvm.ir.Var)}
             if only_computes and len(run) > 1:
@@ -72,17 +74,17 @@ class _Runs:
         return list(body.blocks)
 
     def put_back(self, body: relax.SeqExpr) -> list[relax.BindingBlock]:
-        blocks = []
+        result = []
         for _, run in self._split(body):
             if handle(run[0].var) not in self._taken:
-                blocks.append(relax.BindingBlock(run))
+                result.append(relax.BindingBlock(run))
                 continue
             name, inputs, outputs = self._taken[handle(run[0].var)]
             function = self.mod[name]
             inner = map(handle, [*function.params[:-1], *function.body.body.fields])
             outer = dict(zip(inner, inputs + outputs, strict=True))
-            blocks += [bodies.substitute(block, outer) for block in function.body.blocks]
-        return blocks
+            result += [blocks.substitute(block, outer) for block in function.body.blocks]
+        return result
 
     def _add_function(self, run: list[Any], used: dict[int, Any], needed: set[int]) -> None:
         own = {handle(binding.var): binding.var for binding in run}
@@ -94,15 +96,15 @@ class _Runs:
         for var in inputs + outputs:
             fresh[handle(var)] = relax.Var(var.name, var.ty)
         result = relax.Tuple([fresh[handle(var)] for var in outputs])
-        block = bodies.substitute(relax.DataflowBlock(run), fresh)
-        body = bodies.typed(relax.SeqExpr([block], result), result.ty)
+        block = blocks.substitute(relax.DataflowBlock(run), fresh)
+        body = blocks.typed(relax.SeqExpr([block], result), result.ty)
         name = f"relax_cse.run{len(self._taken)}"
         params = [fresh[handle(var)] for var in inputs]
         self.mod[name] = relax.Function([*params, relax.Var("sizes", relax.ShapeType(sizes))], body)
         self._taken[handle(run[0].var)] = name, inputs, outputs
 
     def _split(self, body: relax.SeqExpr) -> list[tuple[bool, list[Any]]]:
-        groups = itertools.groupby(bodies.bindings(body), self._only_computes)
+        groups = itertools.groupby(blocks.bindings(body), self._only_computes)
         return [(key, [*run]) for key, run in groups]
 
     def _only_computes(self, binding: relax.Binding) -> bool:
@@ -112,7 +114,7 @@ class _Runs:
         scalars = [var.ty for var in collect(value, tvm.ir.Var) if type(var.ty) is tvm.ir.PrimType]
         if any(str(ty.dtype) != "int64" for ty in scalars):
             return False  # only sizes can be passed to a fused group
-        op = getattr(value.op, "name", None)
+        op = op_name(value)
         if op == "relax.call_tir":
             kernel, inputs = value.args[:2]
             return self._is_fusable(kernel.name_hint, len(inputs.ty.fields))
@@ -132,19 +134,10 @@ class _Runs:
 
 
 def _without_unused_kernels(mod: tvm.IRModule) -> tvm.IRModule:
-    functions = {var.name_hint: function for var, function in mod.functions_items()}
-    pending = [
+    program = Program(mod)
+    roots = [
         name
-        for name, function in functions.items()
+        for name, function in program.functions.items()
         if not isinstance(function, tirx.PrimFunc) or "global_symbol" in function.attrs
     ]
-    used = set(pending)
-    while pending:
-        mentions = collect(functions[pending.pop()], tvm.ir.GlobalVar, relax.ExternFunc)
-        names = {getattr(each, "name_hint", None) or each.global_symbol for each in mentions}
-        pending += (names & functions.keys()) - used
-        used |= names
-    result = mod.clone()
-    for name in functions.keys() - used:
-        del result[name]
-    return result
+    return program.with_functions({}, program.functions.keys() - callees_first(program, roots))
