@@ -92,7 +92,7 @@ def _transpose_weights(
         weight = relax.const(tvm.runtime.tensor(call.args[1].value.numpy().T.copy()))
         return _matmul(builder, call, _operand(call.args[0], {}), _Operand(weight, (1, 0)))
 
-    return list(blocks.map_values(body, value).blocks)
+    return list(blocks.with_values(body, map(value, blocks.bindings(body))).blocks)
 
 
 def _is_streamed_weight(call: relax.Expr) -> bool:

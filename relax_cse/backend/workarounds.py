@@ -6,8 +6,9 @@ import tvm
 from tvm import relax
 from tvm.relax import analysis
 
-from relax_cse.ir import blocks
+from relax_cse.ir import blocks, trampoline
 from relax_cse.ir.ffi import handle
+from relax_cse.ir.trampoline import Recursive
 
 
 def separate_branch_symbols(mod: tvm.IRModule) -> tvm.IRModule:
@@ -18,34 +19,26 @@ def separate_branch_symbols(mod: tvm.IRModule) -> tvm.IRModule:
     """
     result = mod.clone()
     for var, function in blocks.relax_functions(mod):
-        result[var] = _separate(function, frozenset())
+        result[var] = trampoline.run(_separate(function, frozenset()))
     return result
 
 
-def _separate(value: relax.Expr, defined: frozenset[int]) -> relax.Expr:
+def _separate(value: relax.Expr, outer: frozenset[int]) -> Recursive[relax.Expr]:
+    """`outer` has the symbols that are defined around `value`."""
     if isinstance(value, relax.Function):
-        defined = defined.union(*(_symbols(param.ty) for param in value.params))
-    rename = isinstance(value, relax.If)
-    return blocks.with_bodies(
-        value, [_separate_in(body, defined, rename) for body in blocks.bodies(value)]
-    )
-
-
-def _separate_in(body: relax.SeqExpr, outer: frozenset[int], rename: bool) -> relax.SeqExpr:
-    own: dict[int, Any] = {}
-    defined = outer
-
-    def visit(binding: relax.Binding) -> relax.Expr:
-        nonlocal defined
-        value = _separate(binding.value, defined)
-        if isinstance(binding, relax.MatchCast):
-            own.update(_symbols(binding.ty))
-            defined = defined.union(own)
-        return value
-
-    body = blocks.map_values(body, visit)
-    fresh = {key: tvm.ir.Var(each.name, each.ty) for key, each in own.items() if key not in outer}
-    return blocks.substitute(body, fresh) if rename else body
+        outer = outer.union(*(_symbols(param.ty) for param in value.params))
+    new = []
+    for body in blocks.bodies(value):
+        defined, values, fresh = outer, [], {}
+        for binding in blocks.bindings(body):
+            values.append((yield _separate(binding.value, defined)))
+            if isinstance(binding, relax.MatchCast):
+                symbols = _symbols(binding.ty)
+                for key in symbols.keys() - defined if isinstance(value, relax.If) else ():
+                    fresh[key] = tvm.ir.Var(symbols[key].name, symbols[key].ty)
+                defined = defined.union(symbols)
+        new.append(blocks.substitute(blocks.with_values(body, values), fresh))
+    return blocks.with_bodies(value, new)
 
 
 def _symbols(ty: Any) -> dict[int, Any]:

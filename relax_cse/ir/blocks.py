@@ -3,14 +3,16 @@
 This is for lowering, which adds and regroups bindings. `Edits` can only replace or move them.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import tvm
 import tvm_ffi
 from tvm import relax
 
+from relax_cse.ir import trampoline
 from relax_cse.ir.ffi import collect, handle, set_type
+from relax_cse.ir.trampoline import Recursive
 from relax_cse.ir.walk import MATCHED
 
 
@@ -44,23 +46,23 @@ def bindings(body: relax.SeqExpr) -> list[relax.Binding]:
     return [binding for block in body.blocks for binding in block.bindings]
 
 
-def all_bindings(value: relax.Expr) -> Iterator[relax.Binding]:
-    """The bindings in the bodies of `value`, at any depth, short of matched functions."""
-    for body in bodies(value):
-        for binding in bindings(body):
-            yield binding
-            if not _is_matched(binding.value):
-                yield from all_bindings(binding.value)
+def all_bindings(function: relax.Function) -> list[relax.Binding]:
+    """At any depth, in program order, short of the insides of matched functions."""
+    found = []
+    pending = bindings(function.body)[::-1]
+    while pending:
+        found.append(binding := pending.pop())
+        if not _is_matched(binding.value):
+            pending += [each for body in bodies(binding.value) for each in bindings(body)][::-1]
+    return found
 
 
-def map_values(body: relax.SeqExpr, new: Callable[[relax.Binding], relax.Expr]) -> relax.SeqExpr:
-    """`body` with a new value for each of its own bindings, asked for in program order."""
-    blocks = []
-    for block in body.blocks:
-        rebound = []
-        for binding in block.bindings:
-            rebound.append(rebind(binding, new(binding)))
-        blocks.append(type(block)(rebound))
+def with_values(body: relax.SeqExpr, values: Iterable[relax.Expr]) -> relax.SeqExpr:
+    """`body` with a new value for each of its own bindings."""
+    new = iter(values)
+    blocks = [
+        type(block)([rebind(each, next(new)) for each in block.bindings]) for block in body.blocks
+    ]
     return _with_blocks(body, blocks)
 
 
@@ -69,18 +71,21 @@ def rewrite_bodies(
 ) -> tvm.IRModule:
     """Give each body new blocks, innermost first. They must keep the type of each variable."""
 
-    def nested(value: relax.Expr) -> relax.Expr:
+    def nested(value: relax.Expr) -> Recursive[relax.Expr]:
         if _is_matched(value):
             return value
         new = []
         for body in bodies(value):
-            body = map_values(body, lambda binding: nested(binding.value))
+            values = []
+            for binding in bindings(body):
+                values.append((yield nested(binding.value)))
+            body = with_values(body, values)
             new.append(_with_blocks(body, rewrite(body)))
         return with_bodies(value, new)
 
     result = mod.clone()
     for var, function in relax_functions(mod):
-        result[var] = nested(function)
+        result[var] = trampoline.run(nested(function))
     return result
 
 

@@ -6,6 +6,7 @@ import tvm
 from tvm import relax
 
 from relax_cse import build
+from relax_cse.ir.blocks import typed
 from tests.backend.programs import CONTROL, arguments, assert_close, expression, run
 from tests.conformance.test_conformance import CASES, load
 from tests.support.execute import execute, sample_inputs
@@ -153,3 +154,14 @@ def test_random_programs(seed):
     plain = build(mod := random_module(seed, effects=True), optimize=False, schedule=False)
     for arrays in sample_inputs(mod["main"]):
         assert_close(run(full, arrays), run(plain, arrays))
+
+
+def test_branches_nest_deeper_than_python_recurses():
+    ty = relax.TensorType([4], "float32")
+    x, flag = relax.Var("x", ty), relax.Var("flag", relax.TensorType([], "bool"))
+    body = plain = typed(relax.SeqExpr([], x), ty)
+    for _ in range(300):
+        binding = relax.VarBinding(relax.Var("v", ty), typed(relax.If(flag, body, plain), ty))
+        body = typed(relax.SeqExpr([relax.BindingBlock([binding])], binding.var), ty)
+    mod = tvm.IRModule({"main": relax.Function([x, flag], body)})
+    assert build(mod, optimize=False, schedule=False).report.launches == 0
