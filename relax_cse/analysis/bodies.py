@@ -1,7 +1,7 @@
 """The exact key of an `if` or a local function, whatever it names its variables and symbols."""
 
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 from relax_cse.analysis.keys import exact_key
 from relax_cse.analysis.terms import Terms
@@ -21,16 +21,39 @@ def body_key(owner: Node, values: Values) -> Hashable:
     return tuple(listing.line(step, terms) for step in listing.steps)
 
 
-def rough_body_key(owner: Node, values: Values) -> Hashable:
-    """How many lines the listing has, and which outer values they use."""
-    start, lines, outer = owner.start, 0, set()
-    for node in values.graph.inside(owner):
-        if _is_work(node, values):
-            lines += 1
-            for source in map(values.source, node.operands):
-                if source.position < start and _is_work(source, values):
-                    outer.add(values.rough[source])
-    return lines, frozenset(outer)
+class Outline(NamedTuple):
+    """What can be told of a listing without making it. Equal listings have equal outlines."""
+
+    lines: int
+    height: int  # how many levels of bodies there are
+    uses: int  # a hash of the outer values that the lines use
+
+
+class Outlines:
+    """Each is made from those of the bodies within, whose nodes must all have their numbers."""
+
+    def __init__(self, values: Values) -> None:
+        self._values = values
+        self._known: dict[Node, Outline] = {}
+        self._outer: dict[Node, set[Node]] = {}  # until the owner around it takes the set over
+
+    def of(self, owner: Node) -> Outline:
+        return self._values.graph.bottom_up(owner, self._known, self._outline)
+
+    def _outline(self, owner: Node, children: list[Node]) -> Outline:
+        values, start = self._values, owner.start
+        lines = height = 0
+        used: set[Node] = set()
+        for child in children:
+            if child.bodies:
+                lines += self._known[child].lines
+                height = max(height, self._known[child].height)
+                used |= self._outer.pop(child)
+            if _is_work(child, values):
+                lines += 1
+                used.update(s for s in map(values.source, child.operands) if _is_work(s, values))
+        outer = self._outer[owner] = {each for each in used if each.position < start}
+        return Outline(lines, height + 1, hash(frozenset(map(values.rough.get, outer))))
 
 
 def _is_work(node: Node, values: Values) -> bool:

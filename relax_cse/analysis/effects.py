@@ -12,7 +12,7 @@ from relax_cse.analysis.reasons import Obstacle, Reason
 from relax_cse.analysis.scalars import has_opaque_scalar
 from relax_cse.analysis.write_log import Write
 from relax_cse.ir.ffi import handle
-from relax_cse.ir.graph import CALL, IF, Node
+from relax_cse.ir.graph import CALL, IF, Node, Scope
 from relax_cse.ir.program import Program
 
 # `Gradient` marks what it recomputes by this suffix alone, to which a counter may be added.
@@ -41,19 +41,25 @@ class Effects:
         self._logs = writes.logs
         self._written_constants = writes.constants
         self._written_layouts = writes.constant_layouts
+        self._barriers: dict[Node, Obstacle | None] = {}  # the first in the bodies of each owner
 
     def barrier(self, node: Node) -> Obstacle | None:
         """Why `node` must run even if an equal computation has."""
         if node.kind is IF:
-            graph = self._program.graph_of(node)
-            for inner in graph.run_by(node):
-                if has_opaque_scalar(inner):
-                    return Obstacle(Reason.IMPURE, inner)
-                if inner.kind is CALL and (obstacle := self.barrier(inner)):
-                    return obstacle
-        elif node.kind is CALL and not self.calls.is_plain(node.op):
+            return self._program.graph_of(node).bottom_up(node, self._barriers, self._first_barrier)
+        if node.kind is CALL and not self.calls.is_plain(node.op):
             reason = self.calls.effect(node).barrier
             return reason and Obstacle(reason, node)
+        return None
+
+    def _first_barrier(self, _owner: Node, children: list[Node]) -> Obstacle | None:
+        for child in children:
+            if child.kind is IF and (obstacle := self._barriers[child]):
+                return obstacle
+            if has_opaque_scalar(child):
+                return Obstacle(Reason.IMPURE, child)
+            if child.kind is CALL and (obstacle := self.barrier(child)):
+                return obstacle
         return None
 
     def operand_written(self, earlier: Node, later: Node) -> Obstacle | None:
@@ -66,10 +72,10 @@ class Effects:
                 return _obstacle(Reason.OPERAND_WRITTEN, subject, write)
         return None
 
-    def written_in_branch(self, node: Node) -> bool:
-        """Whether an operand of `node` may be written between the start of its branch and it."""
+    def written_in_branch(self, node: Node, branch: Scope | None = None) -> bool:
+        """Whether an operand of `node` may be written between the start of `branch` and it."""
         log = self._logs.get(node.scope.function)
-        start = node.scope.body.start
+        start = (branch or node.scope.body).start
         return log is not None and any(
             log.first_between(place, start, node) for place in self._reads(node)
         )

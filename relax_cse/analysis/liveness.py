@@ -19,15 +19,23 @@ class Liveness:
     def __init__(self, program: Program, effects: Effects) -> None:
         self._program = program
         self._effects = effects
+        self._checks_within: dict[Node, bool] = {}  # by owner
 
     def must_run(self, node: Node) -> bool:
         """Whether `node` has an effect, or makes a check that could fail."""
-        if self._effects.barrier(node):
+        if self._effects.barrier(node) or self._may_fail(node):
             return True
-        inner = self._program.graph_of(node).run_by(node) if node.kind is IF else ()
+        if node.kind is not IF:
+            return False
+        return self._program.graph_of(node).bottom_up(node, self._checks_within, self._any_may_fail)
+
+    def _may_fail(self, node: Node) -> bool:
+        return self._checks(node) or has_opaque_scalar(node) or self._callee(node) in self._checking
+
+    def _any_may_fail(self, _owner: Node, children: list[Node]) -> bool:
         return any(
-            self._checks(each) or has_opaque_scalar(each) or self._callee(each) in self._checking
-            for each in (node, *inner)
+            (child.kind is IF and self._checks_within[child]) or self._may_fail(child)
+            for child in children
         )
 
     def drop_unused(self, edits: Edits, may_drop: Callable[[Node], bool]) -> None:

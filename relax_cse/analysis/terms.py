@@ -88,6 +88,10 @@ class Terms:
     def tuple_number(self, fields: list[Any]) -> int:
         return self._intern((relax.Tuple, *map(self.number, fields)))
 
+    def forget(self, var: Any) -> None:
+        """Ask for the number of `var` again when it is next needed."""
+        self._numbers.pop(handle(var), None)
+
     def _quick(self, term: Any) -> int | None:
         """The number of a leaf, or of a term that has been seen before."""
         cls = type(term)

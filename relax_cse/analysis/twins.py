@@ -6,13 +6,18 @@ from collections.abc import Hashable
 from typing import Any
 
 from relax_cse.analysis import types
-from relax_cse.analysis.bodies import body_key, rough_body_key
+from relax_cse.analysis.bodies import Outlines, body_key
 from relax_cse.analysis.facts import facts_of
 from relax_cse.analysis.keys import exact_key
 from relax_cse.analysis.scalars import has_opaque_scalar
 from relax_cse.analysis.terms import Incomparable
 from relax_cse.analysis.values import Values
 from relax_cse.ir.graph import ALIAS, CALL, CAST, FIELD, LITERAL, TUPLE, Node
+
+# The exact key of a body lists all that is in it, so a key for each level of a nest would cost its
+# size times its depth. A body with more levels than this gets one only if a twin is near enough to
+# be of use. Lower ones always do, to explain why they stay.
+_LOW = 3
 
 
 class Fit(enum.Enum):
@@ -32,6 +37,7 @@ class Twins:
         self._values = values
         self._rough = values.rough
         self._terms = values.terms(values.meaning_of_variable)
+        self._outlines = Outlines(values)
         self._first: dict[Hashable, Node] = {}  # by rough key
         self._filed: set[Node] = set()  # those of them that have an exact key too
         self._leaders: dict[Hashable, Node] = {}  # by exact key
@@ -56,7 +62,16 @@ class Twins:
             return self._add_reference(node)
         if kind is ALIAS:
             self._values.equate(node, node.operands[0])
-        return self._leader(node) if node.bodies and node.var is not None else node
+        return self._add_owner(node) if node.bodies and node.var is not None else node
+
+    def add_again(self, node: Node) -> Node:
+        """The leader of `node`, now that its operands may have been equated to other values."""
+        for operand in node.operands:
+            if operand.var is None and operand.kind is TUPLE:
+                for field in operand.operands:
+                    self._terms.forget(field.written)
+                self.add(operand)
+        return self.add(node)
 
     def fit(self, offered: Any, wanted: Any) -> Fit | None:
         """How a value of type `offered` will do where `wanted` is expected, if it will."""
@@ -79,7 +94,7 @@ class Twins:
         if node.kind is FIELD:
             return FIELD, node.expr.index, *operands
         if node.bodies:
-            return node.kind, rough_body_key(node, self._values), *operands
+            return node.kind, self._outlines.of(node), *operands
         return node.kind, *operands
 
     def _add_reference(self, node: Node) -> Node:
@@ -93,6 +108,15 @@ class Twins:
             self._rough[node] = leader.position
         return leader
 
+    def _add_owner(self, node: Node) -> Node:
+        key = self.rough_key(node)
+        first = self._first.setdefault(key, node)
+        if first is not node and self._outlines.of(node).height > _LOW:
+            # Once the `if` or function around it has ended, nothing can reuse or pair with it.
+            if self._values.graph.owner_of(first).position < node.position:
+                first = self._first[key] = node
+        return node if first is node else self._exact_leader(node, first)
+
     def _leader(self, node: Node) -> Node:
         first = self._first.setdefault(self.rough_key(node), node)
         return node if first is node else self._exact_leader(node, first)
@@ -100,13 +124,14 @@ class Twins:
     def _exact_leader(self, node: Node, first: Node) -> Node:
         if first not in self._filed:
             self._filed.add(first)
-            self._file(first)
-        return self._file(node)
+            self._file(first, first)
+        return self._file(node, first)
 
-    def _file(self, node: Node) -> Node:
+    def _file(self, node: Node, first: Node) -> Node:
+        key: Hashable
         try:
             if node.bodies:
-                key = body_key(node, self._values)
+                key = first, body_key(node, self._values)  # apart from those of an earlier first
             else:
                 key = exact_key(node, self._values.source, self._values.meaning, self._terms)
         except Incomparable:

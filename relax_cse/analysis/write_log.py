@@ -110,18 +110,20 @@ def _after(writes: Sequence[Write], position: int) -> Write | None:
 
 
 def _on_path(writes: Sequence[Write], start: int, end: Node) -> Write | None:
-    while (write := _after(writes, start)) and write.position < end.start:
-        rival = _rival_around(write.position, end.scope)
-        if rival is None:
-            return write
-        start = rival.end
-    return None
+    write = _after(writes, start)
+    if write is None or write.position >= end.start:
+        return None
+    for rival in _rivals(end.scope, write.position):
+        if write is not None and rival.start < write.position < rival.end:
+            write = _after(writes, rival.end)
+    return write if write is not None and write.position < end.start else None
 
 
-def _rival_around(position: int, scope: Scope | None) -> Scope | None:
-    """The branch that holds `position` and cannot have run if `scope` does."""
+def _rivals(scope: Scope | None, position: int) -> list[Scope]:
+    """The branches from `position` on that cannot have run if `scope` does, in program order."""
+    found = []
     while scope is not None and position < scope.start:
-        if scope.rival is not None and scope.rival.start < position:
-            return scope.rival
+        if scope.rival is not None:
+            found.append(scope.rival)
         scope = scope.parent
-    return None
+    return found[::-1]

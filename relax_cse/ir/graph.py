@@ -11,13 +11,15 @@ import enum
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from tvm import relax
 from tvm.relax.analysis import definable_tir_vars_in_type
 
 from relax_cse.ir.ffi import handle, items
 from relax_cse.ir.scoped_table import ScopedTable
+
+T = TypeVar("T")
 
 
 class Kind(enum.Enum):
@@ -250,24 +252,61 @@ class Graph:
     def _functions_by_scope(self) -> dict[Scope, Node]:
         return {function.bodies[0].scope: function for function in self.functions}
 
+    def owner_of(self, node: Node) -> Node:
+        """The innermost `if` or function that holds `node`."""
+        return self._owners[node.scope.body]
+
+    @functools.cached_property
+    def _owners(self) -> dict[Scope, Node]:
+        return {body.scope: node for node in (*self.nodes, self.root) for body in node.bodies}
+
     def inside(self, owner: Node) -> list[Node]:
         """Every node in the bodies of `owner`, at any depth."""
         return [step for step in self.steps[owner.start : owner.position] if type(step) is Node]
 
-    def run_by(self, owner: Node) -> Iterator[Node]:
+    def children(self, owner: Node) -> list[Node]:
+        """The nodes in the bodies of `owner`, without those in any body within."""
+        return self._outside_of((IF, FUNCTION), owner)
+
+    def run_by(self, owner: Node) -> list[Node]:
         """The nodes that may run when `owner`'s bodies do, which leaves out closures' own."""
-        function = owner.bodies[0].scope.function
-        return (node for node in self.inside(owner) if node.scope.function is function)
+        return self._outside_of((FUNCTION,), owner)
+
+    def _outside_of(self, kinds: tuple[Kind, ...], owner: Node) -> list[Node]:
+        found, start, position = [], owner.start, owner.position
+        while (position := position - 1) > start:
+            if type(step := self.steps[position]) is Node:
+                found.append(step)
+                if step.kind in kinds:
+                    position = step.start
+        return found[::-1]
+
+    def bottom_up(
+        self, owner: Node, known: dict[Node, T], combine: Callable[[Node, list[Node]], T]
+    ) -> T:
+        """`combine(owner, children)`, once `known` has the same for each child that has bodies.
+
+        Asking this of every owner in a nest visits each node once, and not once for each level.
+        """
+        pending, order = [owner], []
+        while pending:
+            if (each := pending.pop()) not in known:
+                order.append((each, children := self.children(each)))
+                pending += [child for child in children if child.bodies]
+        for each, children in reversed(order):
+            known[each] = combine(each, children)
+        return known[owner]
 
     def captures(self, owner: Node) -> dict[Node, None]:
         """The outer variables that the bodies of `owner` use, as an ordered set."""
-        if owner not in self._captures:
-            start = owner.start
-            self._captures[owner] = dict.fromkeys(
-                operand
-                for node in self.inside(owner)
-                for operand in node.operands
-                # An enclosing function has a later position, though it is defined outside.
-                if not start <= operand.position <= owner.position
-            )
-        return self._captures[owner]
+        return self.bottom_up(owner, self._captures, self._captured_by)
+
+    def _captured_by(self, owner: Node, children: list[Node]) -> dict[Node, None]:
+        start, end = owner.start, owner.position
+        return {
+            used: None
+            for child in children
+            for used in (*self._captures.get(child, ()), *child.operands)
+            # An enclosing function has a later position, though it is defined outside.
+            if not start <= used.position <= end
+        }

@@ -1,5 +1,7 @@
 """Moves work that both branches of an `if` do ahead of it."""
 
+from collections import defaultdict
+
 from relax_cse.analysis import types
 from relax_cse.analysis.effects import is_recomputed
 from relax_cse.analysis.facts import lookup
@@ -23,7 +25,10 @@ def hoist(rewriter: Rewriter) -> None:
 
 
 class _Hoister:
-    """Only a branch's own bindings are looked at. They run whenever it does, so none is a guess."""
+    """Only a branch's own bindings are looked at. They run whenever it does, so none is a guess.
+
+    What leaves an `if` becomes such a binding of the branch around it, and may move on at once.
+    """
 
     def __init__(self, rewriter: Rewriter, owners: dict[Scope, Node]) -> None:
         self._rewriter = rewriter
@@ -31,49 +36,64 @@ class _Hoister:
         self._values = Values(rewriter.graph, rewriter.effects.constant_key)
         self._twins = Twins(self._values)
         self._guards: dict[Scope, Node] = {}  # the first effect or check in each branch
-        self._pairs: dict[Node, Node] = {}  # from the false branch, and its twin in the true one
-        self._paired: set[Node] = set()
+        self._offered: dict[tuple[Scope, Node], Node] = {}  # by true branch and leader
+        # For each `if`, bindings of its false branch and their twins in the true one.
+        self._pairs: defaultdict[Node, dict[Node, Node]] = defaultdict(dict)
+        self._paired: dict[Node, Node] = {}  # both of a pair, and the last `if` that they met in
+        self._merged: dict[Node, Node] = {}  # the pairs that move
 
     def run(self) -> None:
-        offered: dict[tuple[Scope, Node], Node] = {}
         for node in self._rewriter.graph.nodes:
             leader, branch = self._twins.add(node), node.scope.body
+            moved = self._move(node) if node in self._pairs else []
             if node.binding is None or branch not in self._owners:
                 continue
-            if branch.rival is None:
-                offered.setdefault((branch, leader), node)
-            elif (twin := offered.get((branch.rival, leader))) and self._can_pair(node, twin):
-                self._values.equate(node, twin)
-                self._pairs[node] = twin
-                self._paired |= {node, twin}
+            if not moved:
+                self._visit(node, leader, branch)
+            # A closure keeps to the variables that it has captured, so they must stay in its reach.
+            elif len(self._rewriter.graph.functions) == 1 or not any(each.bodies for each in moved):
+                for each in moved:
+                    self._visit(each, self._twins.add_again(each), branch)
             if branch not in self._guards and self._rewriter.analysis.liveness.must_run(node):
                 self._guards[branch] = node
-        self._move(self._worthwhile())
+        self._merge()
+        self._promote()
 
-    def _can_pair(self, node: Node, twin: Node) -> bool:
-        is_alike = twin not in self._paired and self._twins.fit(twin.ty, node.ty) is Fit.IDENTICAL
-        return is_alike and self._can_move(node) and self._can_move(twin)
+    def _visit(self, node: Node, leader: Node, branch: Scope) -> None:
+        if branch.rival is None:
+            self._offered.setdefault((branch, leader), node)
+            return
+        twin, owner = self._offered.get((branch.rival, leader)), self._owners[branch]
+        if twin is None or self._paired.get(twin) is owner:
+            return
+        is_alike = self._twins.fit(twin.ty, node.ty) is Fit.IDENTICAL
+        if is_alike and self._can_move(node, branch) and self._can_move(twin, branch.rival):
+            self._values.equate(node, twin)
+            self._pairs[owner][node] = twin
+            self._paired[node] = self._paired[twin] = owner
 
-    def _can_move(self, node: Node) -> bool:
+    def _can_move(self, node: Node, branch: Scope) -> bool:
         rewriter, effects = self._rewriter, self._rewriter.effects
-        owner = self._owners[node.scope.body]
+        owner = self._owners[branch]
         if node.kind is FUNCTION or not rewriter.is_open(node) or is_recomputed(node):
             return False
         if may_occur_in_types(node) or rewriter.analysis.liveness.must_run(node):
             return False
-        inputs = [*_named_by(node), *(rewriter.graph.captures(node) if node.bodies else ())]
         if any(
-            owner.start <= each.position < owner.position and each not in self._paired
-            for each in inputs
+            owner.start <= each.position < owner.position and self._paired.get(each) is not owner
+            for each in self._inputs(node)
         ):
             return False
-        guard = self._guards.get(node.scope.body)
+        guard = self._guards.get(branch)
         # A guard may define a symbol that the node names, or be what keeps it from faulting.
         if guard is not None and guard.position < node.position and not self._is_harmless(node):
             return False
         if not self._names_only_outer_symbols(node, owner):
             return False
-        return not effects.result_written(node) and not effects.written_in_branch(node)
+        return not effects.result_written(node) and not effects.written_in_branch(node, branch)
+
+    def _inputs(self, node: Node) -> list[Node]:
+        return [*_named_by(node), *(self._rewriter.graph.captures(node) if node.bodies else ())]
 
     def _is_harmless(self, node: Node) -> bool:
         if node.kind is not CALL:
@@ -93,40 +113,64 @@ class _Hoister:
                     return False
         return True
 
-    def _worthwhile(self) -> dict[Node, Node]:
+    def _move(self, owner: Node) -> list[Node]:
+        """Put the twins that are worth it ahead of `owner`, and return them."""
+        pairs = self._worthwhile(self._pairs[owner])
+        self._merged |= pairs
+        self._rewriter.edits.hoisted |= dict.fromkeys(pairs.values(), owner)
+        return sorted(pairs.values(), key=lambda twin: twin.position)
+
+    def _worthwhile(self, pairs: dict[Node, Node]) -> dict[Node, Node]:
         """The pairs that do real work, and those that these need. The rest fuse where they are."""
         users, costs = self._rewriter.graph.users, self._rewriter.analysis.costs
         needed: set[Node] = set()
         chosen = {}
-        for node, twin in reversed(self._pairs.items()):
+        for node, twin in reversed(pairs.items()):
             is_free = node.kind in REFERENCES or any(
                 is_sure_view(each) or costs.is_free_to_repeat(each, users.get(each, []))
                 for each in (node, twin)
             )
             if not is_free or node in needed or twin in needed:
                 chosen[node] = twin
-                needed.update(_named_by(twin))
-                needed.update(self._rewriter.graph.captures(twin) if twin.bodies else ())
+                needed.update(self._inputs(twin))
         return dict(reversed(chosen.items()))
 
-    def _move(self, pairs: dict[Node, Node]) -> None:
+    def _merge(self) -> None:
+        """A twin that has left one `if` may be the duplicate in the next."""
+        edits = self._rewriter.edits
+        for node, twin in reversed(self._merged.items()):
+            edits.survivors[node] = edits.survivors.get(twin, twin)
+            edits.hoisted.pop(node, None)
+        for node in sorted(self._merged, key=lambda node: node.position):
+            self._rewriter.verdicts.append((node, edits.survivors[node], None))
+
+    def _promote(self) -> None:
+        """Make each block-local twin an output of its block, if it is needed beyond it."""
         edits, users = self._rewriter.edits, self._rewriter.graph.users
-        for node, twin in pairs.items():
-            edits.survivors[node] = twin
-            edits.hoisted[twin] = self._owners[twin.scope.body]
-            self._rewriter.verdicts.append((node, twin, None))
         # What moves from dataflow blocks forms one block, unless something else comes between.
-        broken = {twin.scope.body for twin in edits.hoisted if not twin.scope.is_dataflow}
-
-        def stays(user: Node) -> bool:
-            if user.binding is None and user in users:
-                return any(map(stays, users[user]))
-            return user not in pairs and user not in edits.hoisted
-
-        for node, twin in pairs.items():
-            is_needed_after = any(map(stays, [*users.get(node, []), *users.get(twin, [])]))
-            if twin.is_block_local and (is_needed_after or twin.scope.body in broken):
+        broken = {owner for twin, owner in edits.hoisted.items() if not twin.scope.is_dataflow}
+        for node in dict.fromkeys([*edits.hoisted, *edits.survivors]):
+            twin = edits.survivors.get(node, node)
+            owner = edits.hoisted[twin]
+            if twin.is_block_local and (
+                owner in broken
+                or any(
+                    user not in edits.survivors and edits.hoisted.get(user) is not owner
+                    for user in _naming(node, users)
+                )
+            ):
                 edits.promoted[twin] = twin.var.name
+
+
+def _naming(node: Node, users: dict[Node, list[Node]]) -> list[Node]:
+    """The bindings and results in whose values `node` is."""
+    found: dict[Node, None] = {}
+    pending = [*users.get(node, ())]
+    while pending:
+        if (user := pending.pop()) not in found:
+            found[user] = None
+            pending += users.get(user, ()) if user.binding is None else ()
+    return [user for user in found if user.binding is not None or user not in users]
 
 
 def _named_by(node: Node) -> list[Node]:
