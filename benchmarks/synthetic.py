@@ -11,7 +11,7 @@ TENSOR = relax.TensorType([4], "float32")
 
 
 @T.prim_func(private=True, s_tir=True)
-def _increment(A: T.Buffer((4,), "float32")):
+def increment(A: T.Buffer((4,), "float32")):
     for i in range(4):
         A[i] = A[i] + T.float32(1)
 
@@ -104,7 +104,7 @@ def in_place(size: int) -> tvm.IRModule:
     """One buffer is read and overwritten in turn, beside twins that are each overwritten too."""
 
     def fill(builder: relax.BlockBuilder, x: relax.Var) -> relax.Expr:
-        kernel = builder.add_func(_increment, "increment")
+        kernel = builder.add_func(increment, "increment")
         first = buffer = builder.emit(relax.op.negative(x))
         for _ in range(size):
             builder.emit(relax.op.exp(first))
