@@ -100,8 +100,9 @@ def _cost(transform: Callable, mod: tvm.IRModule, left: int) -> Cost:
 
 
 def _costs(make: Callable[[int], Input], size: int, capped: Callable) -> list[Cost]:
-    mod, *left = make(size)
-    return [capped(partial(_cost, each, mod, n)) for each, n in zip((cse, optimize), left)]
+    mod, after_cse, after_optimize = make(size)
+    jobs = partial(_cost, cse, mod, after_cse), partial(_cost, optimize, mod, after_optimize)
+    return [*map(capped, jobs)]
 
 
 def _growth(case: Case, scale: float, capped: Callable) -> list[str]:

@@ -41,6 +41,7 @@ class Twins:
         self._first: dict[Hashable, Node] = {}  # by rough key
         self._filed: set[Node] = set()  # those of them that have an exact key too
         self._leaders: dict[Hashable, Node] = {}  # by exact key
+        self._identical: set[tuple[int, int]] = set()  # types, which the graph keeps alive
         self._symmetric = {
             op: min(op, mirror) for op in values.graph.ops if op and (mirror := facts_of(op).mirror)
         } | {"relax.call_pure_packed": ""}  # its callee may be commutative
@@ -75,7 +76,7 @@ class Twins:
 
     def fit(self, offered: Any, wanted: Any) -> Fit | None:
         """How a value of type `offered` will do where `wanted` is expected, if it will."""
-        if types.are_identical(offered, wanted):
+        if types.are_identical(offered, wanted, self._identical):
             return Fit.IDENTICAL
         if types.hides_a_shape(offered, wanted):
             return None
@@ -111,10 +112,13 @@ class Twins:
     def _add_owner(self, node: Node) -> Node:
         key = self.rough_key(node)
         first = self._first.setdefault(key, node)
-        if first is not node and self._outlines.of(node).height > _LOW:
-            # Once the `if` or function around it has ended, nothing can reuse or pair with it.
-            if self._values.graph.owner_of(first).position < node.position:
-                first = self._first[key] = node
+        # Once the `if` or function around it has ended, nothing can reuse it or pair with it.
+        if (
+            first is not node
+            and self._outlines.of(node).height > _LOW
+            and self._values.graph.owner_of(first).position < node.position
+        ):
+            first = self._first[key] = node
         return node if first is node else self._exact_leader(node, first)
 
     def _leader(self, node: Node) -> Node:

@@ -1,12 +1,14 @@
 """Questions about Relax types."""
 
 from collections.abc import Callable
+from itertools import repeat
 from typing import Any
 
 import tvm
 from tvm import relax
 
 from relax_cse.ir.ffi import handle, is_missing, items, structural_equal, type_leaves
+from relax_cse.ir.type_graph import COMPOUND, TANGLED, parts_of, paths
 
 _IMMUTABLE = (relax.ShapeType, tvm.ir.PrimType, tvm.ir.StringType)
 
@@ -89,8 +91,13 @@ def hides_a_shape(offered: Any, wanted: Any) -> bool:
     return not _leafwise(shows, offered, wanted)
 
 
-def are_identical(left: Any, right: Any) -> bool:
-    return _leafwise(structural_equal, left, right)
+def are_identical(left: Any, right: Any, known: set[tuple[int, int]] | None = None) -> bool:
+    """`known` keeps the handles of the parts found identical so far, which must stay alive."""
+    return handle(left) == handle(right) or _leafwise(structural_equal, left, right, known)
+
+
+def is_tangled(ty: Any) -> bool:
+    return paths(ty) > TANGLED
 
 
 def is_narrower(offered: Any, wanted: Any) -> bool:
@@ -106,21 +113,35 @@ def _is_narrower_leaf(offered: Any, wanted: Any) -> bool:
     return structural_equal(*devices) and bool(wanted.is_base_of(offered))
 
 
-def _leafwise(holds: Callable[[Any, Any], bool], left: Any, right: Any) -> bool:
+def _leafwise(
+    holds: Callable[[Any, Any], bool],
+    left: Any,
+    right: Any,
+    known: set[tuple[int, int]] | None = None,
+) -> bool:
     """Tuple types share their parts, which TVM would compare once for each path."""
-    if type(left) is not tvm.ir.TupleType:
+    if type(left) not in COMPOUND:
         return holds(left, right)
-    pending, seen = [(left, right)], set()
+    known = set() if known is None else known
+    # Each pair comes with its test. Tangled functions pass only if their parts are identical.
+    pending, seen = [(holds, left, right)], set()
     while pending:
-        left, right = pending.pop()
+        test, left, right = pending.pop()
         pair = handle(left), handle(right)
-        if pair[0] == pair[1] or pair in seen:
+        if pair[0] == pair[1] or pair in known or (test, pair) in seen:
             continue
-        seen.add(pair)
-        if type(left) is type(right) is tvm.ir.TupleType:
-            if len(left.fields) != len(right.fields):
+        seen.add((test, pair))
+        if type(left) is type(right) is relax.FuncType and is_tangled(left) and is_tangled(right):
+            if left.purity != right.purity:
                 return False
-            pending += zip(items(left.fields), items(right.fields), strict=True)
-        elif not holds(left, right):
+            test = structural_equal
+        elif not (type(left) is type(right) is tvm.ir.TupleType):
+            if not test(left, right):
+                return False
+            continue
+        lefts, rights = parts_of(left) or [], parts_of(right) or []
+        if len(lefts) != len(rights):
             return False
+        pending += zip(repeat(test), lefts, rights, strict=False)
+    known.update(pair for _, pair in seen)
     return True

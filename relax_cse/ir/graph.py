@@ -14,10 +14,10 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from tvm import relax
-from tvm.relax.analysis import definable_tir_vars_in_type
 
-from relax_cse.ir.ffi import handle, items
+from relax_cse.ir.ffi import handle
 from relax_cse.ir.scoped_table import ScopedTable
+from relax_cse.ir.type_graph import Known, definable_symbols
 
 T = TypeVar("T")
 
@@ -215,12 +215,13 @@ class Graph:
         """
         defined: dict[Node, list[int]] = {}
         in_scope: ScopedTable[int, Node] = ScopedTable()
+        known: Known[list[Any]] = {}
         for step in self.steps:
             if isinstance(step, Boundary):
                 if not step.scope.is_dataflow:  # symbols outlive a dataflow block
                     in_scope.enter() if step.opens else in_scope.leave()
             elif (pattern := step.ty if step.kind is PARAM else step.pattern) is not None:
-                for symbol in map(handle, items(definable_tir_vars_in_type(pattern))):
+                for symbol in map(handle, definable_symbols(pattern, known)):
                     if in_scope.get(symbol) is None and symbol not in self.variables:
                         in_scope.set(symbol, step)
                         defined.setdefault(step, []).append(symbol)

@@ -15,14 +15,22 @@ from relax_cse.ir.read import read
 
 @contextlib.contextmanager
 def paused_collector() -> Iterator[None]:
-    """Hold off Python's cycle collector, which would scan a growing graph again and again."""
-    was_enabled = gc.isenabled()
+    """Hold off Python's cycle collector, which would scan a growing graph again and again.
+
+    Only a thread that finds it on turns it off, and each that does turns it on again. So it ends
+    as it began however threads overlap, and no run holds it off for longer than itself.
+    """
+    if not gc.isenabled():
+        yield
+        return
     gc.disable()
     try:
         yield
     finally:
-        if was_enabled:
-            gc.enable()
+        gc.enable()
+        # All that the block made is still in the youngest generation, and little of it is left.
+        # A cycle among that may hold gigabytes of constants, which the collector does not weigh.
+        gc.collect(0)
 
 
 def functions_of(mod: tvm.IRModule) -> dict[str, Any]:

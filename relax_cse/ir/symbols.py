@@ -5,8 +5,9 @@ from typing import Any
 import tvm
 from tvm import relax
 
-from relax_cse.ir.ffi import collect, handle, items, type_leaves
+from relax_cse.ir.ffi import collect, handle, items
 from relax_cse.ir.graph import CALL, Node
+from relax_cse.ir.type_graph import Known, fold
 
 
 def may_occur_in_types(node: Node) -> bool:
@@ -17,8 +18,7 @@ class Mentions:
     """Finds the variables, symbolic or bound, that a node mentions outside its operand list."""
 
     def __init__(self) -> None:
-        # By handle. Each entry holds its object, which keeps the handle valid.
-        self._found: dict[int, tuple[Any, frozenset[int]]] = {}
+        self._found: Known[frozenset[int]] = {}
 
     def of(self, node: Node) -> frozenset[int]:
         parts = [node.ty, node.expr.ty, *node.literals]
@@ -30,12 +30,10 @@ class Mentions:
 
     def within(self, root: Any) -> frozenset[int]:
         """The handles of the variables in a type or literal."""
-        if handle(root) not in self._found:
-            found: set[int] = set()
-            for leaf in type_leaves(root, whole=self._found):
-                if handle(leaf) in self._found:
-                    found |= self._found[handle(leaf)][1]
-                else:
-                    found.update(map(handle, collect(leaf, relax.Var)))
-            self._found[handle(root)] = root, frozenset(found)
-        return self._found[handle(root)][1]
+        if known := self._found.get(handle(root)):
+            return known[1]
+        return fold(root, self._found, _variables, lambda _, each: frozenset().union(*each))
+
+
+def _variables(leaf: Any) -> frozenset[int]:
+    return frozenset(map(handle, collect(leaf, relax.Var)))

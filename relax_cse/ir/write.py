@@ -12,6 +12,7 @@ from relax_cse.ir.edits import Edits
 from relax_cse.ir.ffi import handle, items
 from relax_cse.ir.graph import CALL, FIELD, FUNCTION, IF, LITERAL, TUPLE, Block, Body, Node, Scope
 from relax_cse.ir.symbols import may_occur_in_types
+from relax_cse.ir.type_graph import Known, fold, with_parts
 
 
 def write(edits: Edits) -> relax.Function:
@@ -34,6 +35,7 @@ class _Writer:
         self._bindings: dict[Node, Any] = {}  # None for one that is dropped
         self._retyped: dict[Node, Any] = {}  # the new variables of those that need one
         self._in_types = dict(edits.symbols)  # what types and scalars name instead, by handle
+        self._substituted: Known[Any] = {}  # a variable is replaced before any type names it
         self._touched: set[Scope] = set()  # the bodies that have a rebuilt node
         self._changed: set[Node] = set()  # nodes whose users may need rebuilding
         self._ahead: dict[Node, list[_Run]] = {}  # what has been hoisted out of each `if`
@@ -196,9 +198,17 @@ class _Writer:
         return var
 
     def _substitute(self, part: Any) -> Any:
-        new = self._in_types
-        if not new or not any(var in new for var in self._edits.mentions.within(part)):
+        if not self._in_types or not self._names_replaced(part):
             return part
+        return fold(part, self._substituted, self._substitute_in_leaf, with_parts)
+
+    def _names_replaced(self, part: Any) -> bool:
+        return any(var in self._in_types for var in self._edits.mentions.within(part))
+
+    def _substitute_in_leaf(self, part: Any) -> Any:
+        if not self._names_replaced(part):
+            return part
+        new = self._in_types
         return tvm_ffi.structural_mutate(part, (relax.Var, lambda v, _: new.get(handle(v), v)))
 
     def _typed(self, new: Any, old: Any) -> Any:

@@ -10,6 +10,7 @@ from tvm import relax
 
 from relax_cse.analysis import constants, views
 from relax_cse.analysis.call_graph import callees_first, name_of
+from relax_cse.analysis.tangles import tangled
 from relax_cse.ir.edits import Edits, Rewrite
 from relax_cse.ir.ffi import collect, handle
 from relax_cse.ir.graph import Graph, Node
@@ -73,7 +74,9 @@ def _candidates(sweep: Sweep) -> set[str]:
 
 
 def _is_comparable(graph: Graph, sweep: Sweep) -> bool:
-    """TVM's comparison ignores where a constant lives, and whether it is written."""
+    """TVM follows each path in a type, and ignores a constant's device and any writes to it."""
+    if tangled(graph):
+        return False
     tensors = (node.expr.value for node in _constants(graph))
     is_written = sweep.analysis.effects.is_written_constant
     is_exempt = graph.root.expr.attrs.get("relax_cse.exempt")

@@ -9,6 +9,7 @@ import tvm
 import tvm_ffi
 
 from relax_cse.analysis.module import Analysis, analyse, sharing_analyses
+from relax_cse.analysis.tangles import is_hopeless
 from relax_cse.ir.program import Program, paused_collector
 from relax_cse.passes import decisions
 from relax_cse.passes.arguments import count, names
@@ -16,7 +17,7 @@ from relax_cse.passes.rewriting import PREFIX
 from relax_cse.pipeline.dumps import Dumps
 from relax_cse.pipeline.recorder import Recorder
 from relax_cse.pipeline.report import Report
-from relax_cse.pipeline.verify import Limits, fault
+from relax_cse.pipeline.verify import Limits, excess, fault
 
 
 class PassError(RuntimeError):
@@ -69,10 +70,15 @@ class PassManager:
 
     def __call__(self, mod: tvm.IRModule) -> tvm.IRModule:
         """The module after the passes: `mod` itself, if none changed it."""
-        return self._run(mod)[0]
+        with paused_collector():
+            return self._run(mod)[0]
 
     def run(self, mod: tvm.IRModule) -> tuple[tvm.IRModule, Report]:
         """The module after the passes, and a report of what they did."""
+        with paused_collector():
+            return self._run_and_report(mod)
+
+    def _run_and_report(self, mod: tvm.IRModule) -> tuple[tvm.IRModule, Report]:
         result, recorder, converged = self._run(mod)
         return result, recorder.report(converged)
 
@@ -81,7 +87,7 @@ class PassManager:
             raise TypeError(f"expected a tvm.IRModule, not {type(mod).__name__}")
         skipped = {*map(short_name, tvm.transform.PassContext.current().disabled_pass)}
         passes = [each for each in self._passes if short_name(each.info.name) not in skipped]
-        with paused_collector(), sharing_analyses():
+        with sharing_analyses():
             run = _Run(mod, self._limits, self._dump_dir)
             rounds = self._max_rounds if self._fixed_point else 1
             ends = [run.settle(phase, rounds) for phase in self._phases(passes)]
@@ -115,6 +121,8 @@ class _Run:
         self._number = 0
         self._verified: Program | None = None
         try:
+            if limits and (found := excess(mod, limits)):
+                raise ValueError(found)
             self._input = self.current = analyse(mod)
             self._inspect(self.current, "input")
         except ValueError as error:
@@ -157,6 +165,8 @@ class _Run:
 
     def _inspect(self, analysis: Analysis, name: str) -> None:
         if self._dumps:
+            if is_hopeless(analysis.program):
+                raise ValueError("its tuple types are too large to write out; leave out dump_dir")
             self._dumps.write(self._number, short_name(name), analysis.program.mod)
         if self._limits:
             if found := fault(analysis, self._limits, self._input.program, self._verified):

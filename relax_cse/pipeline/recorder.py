@@ -9,6 +9,7 @@ import tvm_ffi
 from tvm import relax
 
 from relax_cse.analysis.module import Analysis, analyse, sharing_analyses
+from relax_cse.analysis.tangles import is_hopeless
 from relax_cse.ir.program import functions_of, paused_collector
 from relax_cse.passes import decisions, fusion
 from relax_cse.passes.decisions import Decision, Record
@@ -69,7 +70,7 @@ def _differ(before: Analysis, after: Analysis) -> bool:
     """TVM's passes may rebuild what they leave as it is."""
     old, new = before.program.mod, after.program.mod
     if not before.describes(new):
-        return not tvm_ffi.structural_equal(old, new)
+        return is_hopeless(before.program) or not tvm_ffi.structural_equal(old, new)
     return not tvm_ffi.structural_equal(
         [old.attrs, old.global_infos], [new.attrs, new.global_infos]
     )

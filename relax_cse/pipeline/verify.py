@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+import tvm
 from tvm import relax
 
 from relax_cse.analysis import types
@@ -10,9 +11,13 @@ from relax_cse.analysis.module import Analysis
 from relax_cse.ir.ffi import items, structural_equal
 from relax_cse.ir.program import Program, is_public
 from relax_cse.ir.read import MAX_NESTING
+from relax_cse.ir.survey import survey
+from relax_cse.ir.type_graph import HOPELESS, paths
 from relax_cse.passes.arguments import count
 from relax_cse.pipeline import census
 from relax_cse.pipeline.well_formed import complaint
+
+_QUICK_TO_READ = 10_000  # bindings. Up to this many are read before a refusal, for exact figures.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +36,14 @@ class Limits:
             raise ValueError(f"depth must be at most {MAX_NESTING}, not {self.depth}")
 
 
+def excess(mod: tvm.IRModule, limits: Limits) -> str | None:
+    """A limit that a large module is over, if that shows before it is read."""
+    for bindings, depth in survey(mod):
+        if bindings > _QUICK_TO_READ and (found := _first_over(limits, bindings, depth)):
+            return f"it has at least {found}"
+    return None
+
+
 def fault(
     analysis: Analysis, limits: Limits, original: Program, last: Program | None
 ) -> str | None:
@@ -43,13 +56,18 @@ def fault(
 
 def _over_limit(program: Program, limits: Limits) -> str | None:
     depth = max(map(census.depth, program.graphs.values()), default=0)
+    found = _first_over(limits, census.bindings(program), depth, census.constant_bytes(program))
+    return found and f"it has {found}"
+
+
+def _first_over(limits: Limits, bindings: int, depth: int, constant_bytes: int = 0) -> str | None:
     for what, found, limit in (
-        ("bindings", census.bindings(program), limits.bindings),
+        ("bindings", bindings, limits.bindings),
         ("levels of nesting", depth, limits.depth),
-        ("bytes of constants", census.constant_bytes(program), limits.constant_bytes),
+        ("bytes of constants", constant_bytes, limits.constant_bytes),
     ):
         if found > limit:
-            return f"it has {found:,} {what}, and the limit is {limit:,}"
+            return f"{found:,} {what}, and the limit is {limit:,}"
     return None
 
 
@@ -82,11 +100,20 @@ def _signature_change(old: Any, new: Any) -> str | None:
     before, after = ([param.ty for param in items(each.params)] for each in (old, new))
     # A function type defines its symbols, so a pass is free to make them anew.
     if not all(map(types.are_identical, before, after)):
-        if not structural_equal(
+        if _is_hopeless(old, new) or not structural_equal(
             *(relax.FuncType(each, relax.TupleType([])) for each in (before, after))
         ):
             return "has parameters of other types"
         is_kept = relax.FuncType(before, old.ret_ty).is_base_of(relax.FuncType(after, new.ret_ty))
     else:
         is_kept = types.can_stand_for(new.ret_ty, old.ret_ty)
-    return None if is_kept else f"returned {old.ret_ty}, and now returns {new.ret_ty}"
+    if is_kept:
+        return None
+    if _is_hopeless(old, new):
+        return "returns another type"
+    return f"returned {old.ret_ty}, and now returns {new.ret_ty}"
+
+
+def _is_hopeless(*functions: Any) -> bool:
+    """Whether TVM can neither compare their types nor print them."""
+    return any(paths(each.ty) > HOPELESS for each in functions)

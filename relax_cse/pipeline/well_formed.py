@@ -3,6 +3,7 @@
 That check copies the set of variables in scope at each `if` and each call of a kernel, and walks a
 tuple's whole type at each read of a field. So a long function is given to it in slices. That
 also spares it from inferring the type of each unchanged call again after every pass.
+Bindings with tangled types are left out of the slices, since it would never finish with them.
 """
 
 from collections.abc import Iterator, Sequence
@@ -13,11 +14,13 @@ import tvm
 from tvm import relax
 
 from relax_cse.analysis import types
+from relax_cse.analysis.tangles import is_hopeless, tangled
 from relax_cse.ir import ffi
 from relax_cse.ir.ffi import handle
-from relax_cse.ir.graph import CALL, FIELD, Graph, Node
+from relax_cse.ir.graph import CALL, FIELD, PARAM, Graph, Node
 from relax_cse.ir.program import Program
 from relax_cse.ir.symbols import Mentions, may_occur_in_types
+from relax_cse.ir.type_graph import Known, definable_symbols
 from relax_cse.ir.walk import in_scope
 
 SLICE = 128  # bindings
@@ -27,20 +30,41 @@ FEW = 256  # so many slow steps cost less than slicing does
 def complaint(program: Program, passed: Program | None = None) -> str | None:
     """What TVM finds wrong with the module, given that it found nothing wrong with `passed`.
 
-    Slices may only acquit a module, so the words are always TVM's.
+    Slices may only acquit a module, so the words are TVM's, unless the whole is beyond it.
     """
     sliced = {}
     for name, graph in program.graphs.items():
-        known = _unchanged(graph, passed.graphs.get(name) if passed else None)
-        if _slow_steps(graph) > FEW or len(known) > max(FEW // 4, 3 * graph.size // 4):
-            sliced[graph] = known
+        known, knots = (
+            _unchanged(graph, passed.graphs.get(name) if passed else None),
+            tangled(graph),
+        )
+        if knots or _slow_steps(graph) > FEW or len(known) > max(FEW // 4, 3 * graph.size // 4):
+            sliced[graph] = known | knots
     if sliced:
-        stubs = {program.mod.get_global_var(each.name): _stub(each.root.expr) for each in sliced}
-        parts = chain([program.with_functions(stubs)], *map(_Slicer, sliced, sliced.values()))
-        is_whole = _are_apart(program) and all(_holds_together(each, program) for each in sliced)
-        if is_whole and not any(map(_complaint, parts)):
-            return None
+        found = _complaint_in_slices(program, sliced)
+        if found is None or is_hopeless(program):
+            return found
     return _complaint(program.mod)
+
+
+def _complaint_in_slices(program: Program, left_out: dict[Graph, set[Node]]) -> str | None:
+    if not _are_apart(program):
+        return "two functions define the same variable or symbol"
+    for graph in left_out:
+        if not _holds_together(graph, program):
+            return (
+                f"`{graph.name}` names what is not in scope, or returns another type than it says"
+            )
+    hidden = {graph.name for graph in left_out if types.is_tangled(graph.root.ty)}
+    stubs = {
+        program.mod.get_global_var(graph.name): _stub(graph.root.expr)
+        for graph in left_out
+        if graph.name not in hidden
+    }
+    parts = chain(
+        [program.with_functions(stubs, hidden)], *map(_Slicer, left_out, left_out.values())
+    )
+    return next(filter(None, map(_complaint, parts)), None)
 
 
 def _unchanged(graph: Graph, earlier: Graph | None) -> set[Node]:
@@ -101,16 +125,20 @@ def _are_apart(program: Program) -> bool:
 def _holds_together(graph: Graph, program: Program) -> bool:
     """What no slice can show by itself."""
     root = graph.root
-    own = {handle(var) for var in program.mod.get_global_vars()}
     named = (each.expr for each in graph.globals if type(each.expr) is tvm.ir.GlobalVar)
     return (
-        all(handle(var) in own for var in named)
+        all(_is_own(var, program) for var in named)
         and all(
             in_scope(used, node) for node in graph.nodes for used in node.operands if used.binding
         )
         and not ffi.is_missing(root.expr.body.ty)
         and types.can_stand_for(root.bodies[0].result.ty, root.expr.ret_ty)
     )
+
+
+def _is_own(var: Any, program: Program) -> bool:
+    name = str(var.name_hint)
+    return name in program.functions and bool(program.mod.get_global_var(name).same_as(var))
 
 
 class _Slicer:
@@ -121,11 +149,14 @@ class _Slicer:
         self._known = known
         self._body = body = graph.root.bodies[0]
         self._mentions = Mentions()
+        definable: Known[list[Any]] = {}
         self._symbols = {
             handle(symbol): (symbol, node)
             for node, defined in graph.definitions.items()
             if node.scope.body is body.scope
-            for symbol in ffi.collect([node.pattern, node.ty], relax.Var)
+            for symbol in definable_symbols(
+                node.ty if node.kind is PARAM else node.pattern, definable
+            )
             if handle(symbol) in defined
         }
         self._is_static = not self._symbols and not any(
@@ -137,7 +168,8 @@ class _Slicer:
         nodes = [node for node in nodes if node not in self._known and not _is_plain_field(node)]
         for start in range(0, len(nodes), SLICE):
             yield self._function(nodes[start : start + SLICE], relax.Tuple([]))
-        yield self._function([], self._body.result.expr)
+        if self._body.result not in self._known:
+            yield self._function([], self._body.result.expr)
 
     def _function(self, nodes: Sequence[Node], result: Any) -> Any:
         users = nodes or [self._body.result]
@@ -172,8 +204,11 @@ class _Slicer:
             for var in () if self._is_static else self._named_in_types(node, node in is_cast):
                 if var in self._graph.variables:
                     named.append(self._graph.variables[var])
-                elif var in self._symbols and self._symbols[var][1].position < nodes[0].position:
-                    symbols[var] = self._symbols[var][0]
+                elif var in self._symbols:
+                    symbol, definer = self._symbols[var]
+                    user = node if definer in self._known else nodes[0]
+                    if definer.position < user.position:
+                        symbols[var] = symbol
             for each in named:
                 if each not in seen and (each.var is None or each.scope.body is self._body.scope):
                     seen.add(each)
