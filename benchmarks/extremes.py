@@ -29,8 +29,8 @@ class Body:
     def __init__(self) -> None:
         self._bindings: list[relax.VarBinding] = []
 
-    def bind(self, value: relax.Expr) -> relax.Var:
-        var = relax.Var(f"v{len(self._bindings)}", value.ty)
+    def bind(self, value: relax.Expr, var: relax.Var | None = None) -> relax.Var:
+        var = relax.Var(f"v{len(self._bindings)}", value.ty) if var is None else var
         self._bindings.append(ffi.make_binding(var, value, None))
         return var
 

@@ -174,6 +174,12 @@ class Graph:
     ops: set[str | None] = field(default_factory=set)  # None stands for calls of functions
     _captures: dict[Node, dict[Node, None]] = field(default_factory=dict)
 
+    def __del__(self) -> None:
+        # A local function that calls itself is a cycle, which would keep the module's constants.
+        for function in self.functions:
+            if function.var is not None:
+                function.bodies = ()
+
     @property
     def root(self) -> Node:
         return self.functions[-1]

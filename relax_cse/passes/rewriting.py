@@ -142,6 +142,7 @@ class Sweep:
                 self.count += len(edits.nodes() - edits.promoted.keys() - edits.hoisted.keys())
                 self._drop_orphans(edits)
                 functions[self.program.mod.get_global_var(name)] = write(edits)
+            edits.rewrites.clear()  # a builder may refer to its rewriter, which makes a cycle
         self.count += len(self.removed)
         return self.program.with_functions(functions, self.removed)
 
