@@ -140,12 +140,12 @@ def scattered(index: int, size: int) -> list[int]:
 def equal_functions(size: int, towers: int) -> Input:
     """Equal towers of functions, each of which calls the one below. `main` calls the tops."""
     functions, tops, height = {}, [], size // towers
-    for tower in range(towers):
+    for number in range(towers):
         below = None
         for level in range(height):
             body, x, _ = _start()
             value = body.twice("exp", x if below is None else body.call(below, x))
-            below = _global(f"f{tower}_{level}", TENSOR)
+            below = _global(f"f{number}_{level}", TENSOR)
             functions[below] = body.function([x], value)
         tops.append(below)
     body, x, _ = _start()
@@ -156,7 +156,7 @@ def equal_functions(size: int, towers: int) -> Input:
     return Input(tvm.IRModule(functions), towers * (3 * height + 1), 3 * height + towers)
 
 
-def _tower(depth: int, x: relax.Var, flag: relax.Var, body: Body) -> relax.Var:
+def tower(depth: int, x: relax.Var, flag: relax.Var, body: Body) -> relax.Var:
     """Nested ifs, with a duplicate in both branches at each level."""
     inner, value = Body(), x
     for level in range(depth):
@@ -168,9 +168,9 @@ def _tower(depth: int, x: relax.Var, flag: relax.Var, body: Body) -> relax.Var:
 
 
 def nested_ifs(depth: int) -> Input:
-    """Two equal towers. In each, a level computes its twins after the level within it."""
+    """Two equal towers."""
     body, x, flag = _start()
-    value = body.op("add", _tower(depth, x, flag, body), _tower(depth, x, flag, body))
+    value = body.op("add", tower(depth, x, flag, body), tower(depth, x, flag, body))
     return Input(_main(body, [x, flag], value), 5 * depth + 1, 5 * depth + 1)
 
 
@@ -221,7 +221,7 @@ def nested_closures(depth: int) -> Input:
     """Two equal towers of local functions. Each level has a duplicate, and captures `x`."""
     body, x, _ = _start()
 
-    def tower() -> relax.Var:
+    def closures() -> relax.Var:
         function = None
         for _ in range(depth):
             inner, y = Body(), relax.Var("y", TENSOR)
@@ -230,7 +230,9 @@ def nested_closures(depth: int) -> Input:
             function = inner.function([y], value)
         return body.call(body.bind(function), x)
 
-    return Input(_main(body, [x], body.op("add", tower(), tower())), 3 * depth + 1, 3 * depth + 1)
+    return Input(
+        _main(body, [x], body.op("add", closures(), closures())), 3 * depth + 1, 3 * depth + 1
+    )
 
 
 def tuples(depth: int, width: int, inline: bool, use: str = "read") -> Input:
@@ -240,7 +242,7 @@ def tuples(depth: int, width: int, inline: bool, use: str = "read") -> Input:
     """
     body, x, _ = _start()
 
-    def tower() -> relax.Var:
+    def build() -> relax.Var:
         value = body.op("exp", x)
         for level in range(depth):
             value = relax.Tuple([value] * width)
@@ -252,7 +254,7 @@ def tuples(depth: int, width: int, inline: bool, use: str = "read") -> Input:
             value = body.bind(relax.TupleGetItem(value, level % width))
         return body.op("sin", value)
 
-    towers, functions = [tower(), tower()], {}
+    towers, functions = [build(), build()], {}
     if use == "returned":
         result = body.bind(relax.Tuple([towers[0], body.twice("sin", x)]))
         return Input(_main(body, [x], result), 3, 3)
