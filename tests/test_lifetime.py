@@ -50,7 +50,8 @@ def holding(data, recursive=True):
         inner, y = Body(), relax.Var("y", TENSOR)
         body.bind(inner.function([y], inner.call(loop, inner.op("add", y, weight))), loop)
         value = body.call(loop, value)
-    return tvm.IRModule({"main": body.function([x, flag], value)})
+    unused = {name: extremes.bindings(10).mod["main"] for name in ("one", "other")}
+    return tvm.IRModule({"main": body.function([x, flag], value), **unused})
 
 
 @pytest.fixture(params=["on"])

@@ -22,17 +22,17 @@ def callees_first(program: Program, roots: Iterable[str]) -> list[str]:
     """The functions that `roots` may lead to, each after those that it names, cycles aside."""
     seen: set[str] = set()
     order: list[str] = []
-
-    def visit(name: str) -> Recursive[None]:
-        if name in program.functions and name not in seen:
-            seen.add(name)
-            for callee in _named_by(program, name):
-                yield visit(callee)
-            order.append(name)
-
     for root in sorted(roots):
-        trampoline.run(visit(root))
+        trampoline.run(_visit(program, root, seen, order))
     return order
+
+
+def _visit(program: Program, name: str, seen: set[str], order: list[str]) -> Recursive[None]:
+    if name in program.functions and name not in seen:
+        seen.add(name)
+        for callee in _named_by(program, name):
+            yield _visit(program, callee, seen, order)
+        order.append(name)
 
 
 def _named_by(program: Program, name: str) -> list[str]:

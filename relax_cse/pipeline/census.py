@@ -8,7 +8,7 @@ from relax_cse.analysis.module import Analysis
 from relax_cse.analysis.views import is_tensor_constant
 from relax_cse.ir import trampoline
 from relax_cse.ir.ffi import handle
-from relax_cse.ir.graph import CALL, IF, Boundary, Graph, Node, Scope
+from relax_cse.ir.graph import CALL, IF, Body, Boundary, Graph, Node, Scope
 from relax_cse.ir.program import Program, is_public
 from relax_cse.ir.trampoline import Recursive
 
@@ -58,27 +58,32 @@ class Work(NamedTuple):
 def work(analysis: Analysis) -> Work:
     """Of calling each public function once. An `if` counts as its costlier branch."""
     known: dict[Scope, Work] = {}
-
-    def of_body(function: Node, index: int = 0) -> Recursive[Work]:
-        body = function.bodies[index]
-        if body.scope not in known:
-            known[body.scope] = Work()  # which is what a recursive call counts as
-            parts = [Work()]
-            for node in (node for block in body.blocks for node in block.bindings):
-                if node.kind is IF:
-                    parts.append(max((yield of_body(node, 0)), (yield of_body(node, 1))))
-                elif node.kind is CALL and (callee := callee_of(node)):
-                    parts.append((yield of_body(callee)))
-                elif node.kind is CALL:
-                    parts.append(Work(analysis.costs.flops(node), size_in_bytes(node.ty)))
-            known[body.scope] = Work(*map(sum, zip(*parts, strict=True)))
-        return known[body.scope]
-
-    def callee_of(call: Node) -> Node | None:
-        calls = analysis.effects.calls
-        return None if calls.is_plain(call.op) else calls.invocation(call).callee.function
-
     graphs = dict(sorted(analysis.program.graphs.items()))
     public = [graph for name, graph in graphs.items() if is_public(name, graph.root.expr)]
-    totals = [trampoline.run(of_body(graph.root)) for graph in public or graphs.values()]
-    return Work(*map(sum, zip(Work(), *totals, strict=True)))
+    bodies = (graph.root.bodies[0] for graph in public or graphs.values())
+    return _total([trampoline.run(_work_of(body, analysis, known)) for body in bodies])
+
+
+def _work_of(body: Body, analysis: Analysis, known: dict[Scope, Work]) -> Recursive[Work]:
+    if body.scope not in known:
+        known[body.scope] = Work()  # which is what a recursive call counts as
+        parts = []
+        for node in (node for block in body.blocks for node in block.bindings):
+            if node.kind is IF:
+                true, false = (_work_of(each, analysis, known) for each in node.bodies)
+                parts.append(max((yield true), (yield false)))
+            elif node.kind is CALL and (callee := _callee(node, analysis)):
+                parts.append((yield _work_of(callee.bodies[0], analysis, known)))
+            elif node.kind is CALL:
+                parts.append(Work(analysis.costs.flops(node), size_in_bytes(node.ty)))
+        known[body.scope] = _total(parts)
+    return known[body.scope]
+
+
+def _callee(call: Node, analysis: Analysis) -> Node | None:
+    calls = analysis.effects.calls
+    return None if calls.is_plain(call.op) else calls.invocation(call).callee.function
+
+
+def _total(parts: list[Work]) -> Work:
+    return Work(*map(sum, zip(Work(), *parts, strict=True)))
