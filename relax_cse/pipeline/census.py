@@ -8,7 +8,7 @@ from relax_cse.analysis.module import Analysis
 from relax_cse.analysis.views import is_tensor_constant
 from relax_cse.ir import trampoline
 from relax_cse.ir.ffi import handle
-from relax_cse.ir.graph import CALL, IF, Body, Boundary, Graph, Node, Scope
+from relax_cse.ir.graph import CALL, IF, Body, Boundary, Graph, Node
 from relax_cse.ir.program import Program, is_public
 from relax_cse.ir.trampoline import Recursive
 
@@ -55,34 +55,48 @@ class Work(NamedTuple):
     bytes: int = 0  # of the results of calls
 
 
-def work(analysis: Analysis) -> Work:
-    """Of calling each public function once. An `if` counts as its costlier branch."""
-    known: dict[Scope, Work] = {}
-    graphs = dict(sorted(analysis.program.graphs.items()))
-    public = [graph for name, graph in graphs.items() if is_public(name, graph.root.expr)]
-    bodies = (graph.root.bodies[0] for graph in public or graphs.values())
-    return _total([trampoline.run(_work_of(body, analysis, known)) for body in bodies])
+def work(*analyses: Analysis) -> list[Work]:
+    """Of calling each public function of each module once. An `if` is its costlier branch."""
+    of_ops: dict[int, Work] = {}
+    return [_Estimator(each, of_ops).total() for each in analyses]
 
 
-def _work_of(body: Body, analysis: Analysis, known: dict[Scope, Work]) -> Recursive[Work]:
-    if body.scope not in known:
-        known[body.scope] = Work()  # which is what a recursive call counts as
-        parts = []
-        for node in (node for block in body.blocks for node in block.bindings):
-            if node.kind is IF:
-                true, false = (_work_of(each, analysis, known) for each in node.bodies)
-                parts.append(max((yield true), (yield false)))
-            elif node.kind is CALL and (callee := _callee(node, analysis)):
-                parts.append((yield _work_of(callee.bodies[0], analysis, known)))
-            elif node.kind is CALL:
-                parts.append(Work(analysis.costs.flops(node), size_in_bytes(node.ty)))
-        known[body.scope] = _total(parts)
-    return known[body.scope]
+class _Estimator:
+    def __init__(self, analysis: Analysis, of_ops: dict[int, Work]) -> None:
+        self._analysis = analysis
+        self._of_ops = of_ops  # by handle of the binding, which a pass seldom replaces
+        self._of_bodies: dict[Body, Work] = {}
 
+    def total(self) -> Work:
+        graphs = dict(sorted(self._analysis.program.graphs.items()))
+        public = [graph for name, graph in graphs.items() if is_public(name, graph.root.expr)]
+        bodies = (graph.root.bodies[0] for graph in public or graphs.values())
+        return _total([trampoline.run(self._of_body(body)) for body in bodies])
 
-def _callee(call: Node, analysis: Analysis) -> Node | None:
-    calls = analysis.effects.calls
-    return None if calls.is_plain(call.op) else calls.invocation(call).callee.function
+    def _of_body(self, body: Body) -> Recursive[Work]:
+        known, calls = self._of_bodies, self._analysis.effects.calls
+        if body not in known:
+            known[body] = Work()  # which is what a recursive call counts as
+            parts = []
+            for node in (node for block in body.blocks for node in block.bindings):
+                if node.kind is IF:
+                    true, false = map(self._of_body, node.bodies)
+                    parts.append(max((yield true), (yield false)))
+                elif node.kind is not CALL:
+                    continue
+                elif calls.is_plain(node.op):
+                    if (key := handle(node.binding)) not in self._of_ops:
+                        self._of_ops[key] = self._of_call(node)
+                    parts.append(self._of_ops[key])
+                elif callee := calls.invocation(node).callee.function:
+                    parts.append((yield self._of_body(callee.bodies[0])))
+                else:
+                    parts.append(self._of_call(node))
+            known[body] = _total(parts)
+        return known[body]
+
+    def _of_call(self, call: Node) -> Work:
+        return Work(self._analysis.costs.flops(call), size_in_bytes(call.ty))
 
 
 def _total(parts: list[Work]) -> Work:
