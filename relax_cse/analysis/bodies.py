@@ -51,8 +51,9 @@ class Outlines:
                 used |= self._outer.pop(child)
             if _is_work(child, values):
                 lines += 1
-                used.update(s for s in map(values.source, child.operands) if _is_work(s, values))
-        outer = self._outer[owner] = {each for each in used if each.position < start}
+                used.update(map(values.source, child.operands))
+        outer = {each for each in used if each.position < start and _is_work(each, values)}
+        self._outer[owner] = outer
         return Outline(lines, height + 1, hash(frozenset(map(values.rough.get, outer))))
 
 

@@ -12,8 +12,7 @@ def tangled(graph: Graph, limit: int = TANGLED) -> set[Node]:
     values = {
         node
         for node in (*nodes, *graph.globals)
-        for ty in (node.expr.ty, node.pattern)
-        if type(ty) in COMPOUND and paths(ty, known) > limit
+        if type(ty := node.ty) in COMPOUND and paths(ty, known) > limit
     }
     found = set(values)
     for node in nodes if values else ():

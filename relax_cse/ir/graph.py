@@ -295,11 +295,9 @@ class Graph:
 
         Asking this of every owner in a nest visits each node once, and not once for each level.
         """
-        pending, order = [owner], []
-        while pending:
-            if (each := pending.pop()) not in known:
-                order.append((each, children := self.children(each)))
-                pending += [child for child in children if child.bodies]
+        order = [] if owner in known else [(owner, self.children(owner))]
+        for _, children in order:  # which grows, each owner ahead of those within it
+            order += [(c, self.children(c)) for c in children if c.bodies and c not in known]
         for each, children in reversed(order):
             known[each] = combine(each, children)
         return known[owner]
