@@ -150,7 +150,7 @@ def main() -> None:
     parser.add_argument("words", nargs="*", help="run only the cases whose names hold one of these")
     parser.add_argument("--scale", type=float, default=1, help="of each size but a refusal's")
     parser.add_argument("--seconds", type=int, default=300, help="the cap on processor time")
-    parser.add_argument("--gigabytes", type=int, default=4, help="the cap on address space")
+    parser.add_argument("--gigabytes", type=int, default=6, help="the cap on address space")
     args = parser.parse_args()
     if unknown := [w for w in args.words if not any(w in name for name in CASES | REFUSALS)]:
         parser.error(f"no case has `{unknown[0]}` in its name")
