@@ -1,7 +1,9 @@
 import pytest
+import tvm
 
 from relax_cse import Reason
-from relax_cse.analysis.kernels import kernel_facts
+from relax_cse.analysis.kernels import is_pure_intrinsic, kernel_facts, kernel_may_trap
+from relax_cse.analysis.scalars import is_opaque
 from tests.support.script import check_kept, check_lines, module
 
 KERNEL = """
@@ -48,3 +50,43 @@ def test_kernel_that_writes_to_its_input_is_not_taken_on_trust():
     """
     check_kept(KERNEL.format("A[0] = 0; B[0] = 0") + caller, Reason.OPERAND_WRITTEN)
     check_lines(KERNEL.format("B[0] = A[0]") + caller)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        'p = A.data; C = T.decl_buffer((4,), "float32", data=p); C[0] = B[0]',
+        "T.tvm_fill_fragment(A.data, 16, 16, 16, 0, T.float32(0))",
+    ],
+)
+def test_write_by_a_longer_road(body):
+    assert kernel_facts(module(KERNEL.format(body))["kernel"]).writes == (0,)
+
+
+INDEX = 'T.Cast("int32", A[0])'
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "while A[0] > B[0]: B[0] = B[0] + A[1]",
+        f"index = T.bind({INDEX}); B[index] = A[0]",
+        'assert A[0] > B[0], "no"',
+        f"B[{INDEX}] = A[0]",
+        f"for i in range({INDEX}): B[0] = A[0]",
+        f'with T.sblock("b"): v = T.axis.spatial(4, {INDEX}); B[v] = A[0]',
+    ],
+)
+def test_kernel_whose_data_steers_it_may_trap(body):
+    assert kernel_may_trap(module(KERNEL.format(body))["kernel"])
+
+
+def test_intrinsic_is_pure_only_if_tvm_says_so():
+    tvm.ir.register_op_attr("tirx.test_undescribed", "TScriptPrinterName", "undescribed")
+    names = "exp", "tvm_storage_sync", "test_undescribed"
+    found = [is_pure_intrinsic(tvm.ir.Op.get(f"tirx.{name}")) for name in names]
+    assert found == [True, False, False]
+
+
+def test_load_from_memory_may_give_a_new_value_each_time():
+    assert is_opaque(tvm.tirx.decl_buffer((4,), "int64")[0])

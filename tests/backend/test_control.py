@@ -110,6 +110,12 @@ def test_batch_norm_on_the_last_axis():
     assert_close(run(build(mod), [a, b])[:1], [(a - b) / np.sqrt(abs(b) + 1e-5) * b + b])
 
 
+def test_batch_norm_on_the_last_axis_in_training():
+    mod = expression("R.nn.batch_norm(a, b, b, b, b, axis=-1)[0]", "5 3", "3")
+    a, b = arguments(mod)
+    assert_close(run(build(mod), [a, b])[:1], [(a - a.mean(0)) / np.sqrt(a.var(0) + 1e-5) * b + b])
+
+
 def test_a_module_that_is_fused_already():
     mod = expression("R.exp(a) + a", "4")
     for name in "LegalizeOps", "AnnotateTIROpPattern", "FuseOps":

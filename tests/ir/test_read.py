@@ -120,3 +120,37 @@ def test_variable_defined_twice():
 def test_sequence_as_a_value():
     with pytest.raises(ValueError, match=r"run relax\.transform\.Normalize first"):
         merges(seq(seq(exp())))
+
+
+def test_parameter_listed_twice():
+    with pytest.raises(ValueError, match="variable `x` is defined twice"):
+        merges(seq(exp()), X)
+
+
+def test_field_that_the_tuple_lacks():
+    whole = relax.Var("whole", relax.TupleType([TENSOR, TENSOR]))
+    field = relax.Var("field", TENSOR)
+    pairs = (whole, relax.Tuple([X])), (field, relax.TupleGetItem(whole, 1))
+    block = relax.BindingBlock([relax.VarBinding(*pair) for pair in pairs])
+    with pytest.raises(ValueError, match="reads field 1 of a tuple of 1"):
+        merges(typed(relax.SeqExpr([block], field), TENSOR))
+
+
+def call(op, *args):
+    return relax.Call(f"relax.{op}", args, ret_ty=TENSOR)
+
+
+ONE = relax.const([1.0] * 4)
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("ShareWork", [call("sin", exp()), exp()]),
+        ("EliminateIdentities", [exp(call("maximum", X, X))]),
+        ("FoldConstants", [call("add", X, exp(ONE))]),
+    ],
+)
+def test_other_passes_leave_nested_calls_inline_too(name, values):
+    mod = tvm.IRModule({"main": relax.Function([X], seq(*values))})
+    assert getattr(relax_cse, name)()(mod).same_as(mod)

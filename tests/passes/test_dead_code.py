@@ -1,6 +1,16 @@
 import pytest
+from tvm import relax
 
 from relax_cse import EliminateDeadCode
+from tests.passes.snippets import (
+    assert_unchanged,
+    branches,
+    dataflow,
+    function,
+    kernel,
+    private,
+    program,
+)
 from tests.support.rewrites import expect, expect_kept, run
 from tests.support.script import module
 
@@ -144,3 +154,56 @@ def test_a_kernel_that_asserts_is_still_called():
             return x
     """
     expect_kept(PASS, source)
+
+
+RAND = 'T.call_extern("int64", "rand")'
+NEEDED = {
+    "an opaque scalar": [f"a = R.shape([{RAND} + 1])"],
+    "a binding in a sealed function": ['R.func_attr({"Composite": "demo"})', "a = R.exp(x)"],
+    "a reshape to an unknown shape": ["a = R.reshape(x, dims)"],
+    "a cast that checks the kind of object": ["a = R.match_cast(anything, sized(k))"],
+    "a cast to a bound size": ["e = R.prim_value(p + 1); a = R.match_cast(v, sized(e))"],
+    "a cast to a size from a block": [
+        dataflow("e = R.match_cast(u, sized(k))", "e"),
+        "a = R.match_cast(v, sized(k))",
+    ],
+    "a scalar that another one names": ['e = R.prim_value(p + 1); R.call_packed("f", e + 1)'],
+    "an effect in a nested if": [branches(branches("R.print(x); r = x", "r = x", "d"), "r = x")],
+    "a check in a nested if": [branches(branches("r = R.match_cast(v, V)", "r = x", "d"), "r = x")],
+    "a call that checks its result": [function("f(q: VAGUE) -> V", "return q"), "a = f(v)"],
+}
+
+
+@pytest.mark.parametrize("name", NEEDED)
+def test_what_no_operand_names_may_be_needed(name):
+    assert_unchanged(PASS, program(*NEEDED[name], "return x", p="T.int64"))
+
+
+def test_a_cast_of_an_inline_call_keeps_the_effect_of_that():
+    mod = program('a = R.match_cast(R.call_packed("f", ty_args=V), V); return x')
+    assert_unchanged(PASS, mod)
+
+
+def test_a_call_of_a_closure_with_too_few_arguments_still_fails():
+    line = "a = R.invoke_pure_closure(R.make_closure(Module.f, ()), (), ty_args=V); return x"
+    assert_unchanged(PASS, program(line, beside=private("f(p: V)", "return p", pure=True)))
+
+
+HELPER = private("helper(p: V)", "return R.exp(p)")
+
+
+def test_functions_that_are_public_or_exempt_stay():
+    assert_unchanged(PASS, module(HELPER))
+    assert_unchanged(PASS, module(private("main(p: V)", "return p") + "def other(p: V): return p"))
+    assert_unchanged(EliminateDeadCode(exempt=["helper"]), program("return x", beside=HELPER))
+
+
+def test_external_names_stay_with_the_functions_that_they_stand_for():
+    mod = program('return R.call_packed("alias", x, ty_args=V)', beside=HELPER)
+    mod["alias"], mod["unused"] = relax.ExternFunc("helper"), relax.ExternFunc("elsewhere")
+    assert PASS(mod).same_as(mod)
+
+
+def test_a_kernel_that_only_a_kernel_calls_stays():
+    kernels = kernel("inner", "B[0] = A[0]") + kernel("outer", "Module.inner(A, B)")
+    assert_unchanged(PASS, program("return R.call_tir(Module.outer, (x,), V)", beside=kernels))

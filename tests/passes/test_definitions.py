@@ -1,7 +1,11 @@
 import numpy as np
 import pytest
+import tvm
+import tvm_ffi
+from tvm import relax
 
 from relax_cse import MergeDefinitions
+from tests.passes.snippets import assert_unchanged, kernel, private, program, with_constants
 from tests.support.execute import expressions
 from tests.support.rewrites import expect, expect_kept, run
 from tests.support.script import module
@@ -104,3 +108,53 @@ def test_equal_constants_become_one_tensor_across_functions():
 
     assert len(addresses(mod)) == 3
     assert len(addresses(run(PASS, mod)[0])) == 2
+
+
+def twins(*lines, second="f2"):
+    return "".join(private(f"{name}(p: V)", *lines) for name in ("f1", second))
+
+
+CALLS = "return (Module.f1(x), Module.f2(x))"
+
+
+def test_functions_that_are_exempt_stay():
+    assert_unchanged(MergeDefinitions(exempt=["f2"]), program(CALLS, beside=twins("return p")))
+    marked = twins('R.func_attr({"relax_cse.exempt": 1})', "return p")
+    assert_unchanged(PASS, program(CALLS, beside=marked))
+
+
+def test_main_stays_though_it_has_no_symbol():
+    assert_unchanged(PASS, module(twins("return p", second="main")))
+
+
+def test_a_function_stays_if_a_use_of_it_cannot_be_renamed():
+    functions = twins("return p")
+    assert_unchanged(PASS, program('R.call_packed("f2", x)', CALLS, beside=functions))
+    mod = program(CALLS, beside=functions)
+    mod["alias"] = relax.ExternFunc("f2")
+    assert PASS(mod).same_as(mod)
+    kernels = "".join(kernel(name, "B[0] = A[0]") for name in ("k1", "k2"))
+    assert_unchanged(PASS, module(kernels + kernel("outer", "Module.k2(A, B)")))
+
+
+def test_functions_stay_if_their_constants_cannot_be_compared():
+    def strided():
+        return tvm_ffi.from_dlpack(np.ones(8, "float32")[::2], require_contiguous=False)
+
+    functions = (private(f"f{k}(p: V)", f"return R.add(p, R.const([{k}.0] * 4))") for k in (1, 2))
+    mod = with_constants(program(CALLS, beside="".join(functions)), strided(), strided())
+    assert PASS(mod).same_as(mod)
+
+
+def test_constants_stay_apart_in_a_sealed_function_or_on_two_devices():
+    line = "return (R.const([1.0] * 4), R.const([1.0] * 4))"
+    assert_unchanged(PASS, program('R.func_attr({"Composite": "demo"})', line))
+    placed = [
+        tvm.ir.GenericConst(
+            tvm.runtime.tensor(np.ones(4, "float32")),
+            relax.TensorType([4], "float32", relax.VDevice("llvm", index)),
+        )
+        for index in (0, 1)
+    ]
+    mod = with_constants(program("R.print(R.const([1.0]), R.const([2.0])); return x"), *placed)
+    assert PASS(mod).same_as(mod)

@@ -2,6 +2,15 @@ import pytest
 from tvm import relax
 
 from relax_cse import FuseEpilogues, Optimize
+from tests.passes.snippets import (
+    DEVICES,
+    assert_unchanged,
+    count_after,
+    dataflow,
+    function,
+    kernel,
+    program,
+)
 from tests.support.execute import expressions
 from tests.support.rewrites import assert_same_bits, expect_kept, run
 from tests.support.script import module
@@ -84,3 +93,39 @@ def test_a_chain_whose_type_tvm_would_infer_otherwise_stays():
             return R.nn.relu(R.exp(R.strided_slice(s, [0], [0], [{2**63 - 1}])))
     """)
     assert_same_bits(mod, run(Optimize(fuse=True), mod)[0])
+
+
+STAYS = {
+    "a closure would capture": ["a = R.add(x, y)", function("f()", "return R.exp(a)"), "return f"],
+    "an operand is out of scope": [
+        dataflow("e = R.sort(x); a = R.add(e, y)", "a"),
+        "return R.exp(a)",
+    ],
+    "a size has no definition": ["e = R.concat((s, z)); return R.exp(R.sin(e))"],
+}
+
+
+@pytest.mark.parametrize("name", STAYS)
+def test_a_chain_stays_if(name):
+    assert_unchanged(PASS, program(*STAYS[name]))
+
+
+def test_a_chain_on_a_named_device_stays():
+    line = "return R.exp(R.sin(q))"
+    assert_unchanged(PASS, program(line, beside=DEVICES, q='R.Tensor((4,), "float32", "llvm:1")'))
+
+
+def test_a_chain_that_tvm_does_not_fuse_stays(monkeypatch):
+    monkeypatch.setattr(relax.transform, "FuseOps", relax.transform.Normalize)
+    assert_unchanged(PASS, program("return R.exp(R.sin(x))"))
+
+
+def test_each_new_kernel_has_a_name_of_its_own():
+    line = "return (R.nn.relu(R.add(x, x)), R.nn.relu(R.add(w, w)))"
+    mod = program(line, beside=kernel("fused_add_relu", "B[0] = A[0]"))
+    assert count_after(PASS, mod, "def fused_add_relu") == 3
+
+
+def test_an_inline_scalar_is_compiled_in_as_it_was():
+    mod = module("def main(x: V): return R.negative(R.multiply(x, R.const(0.0)))")
+    assert_same_bits(mod, run(PASS, mod)[0])

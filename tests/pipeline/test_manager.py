@@ -8,6 +8,7 @@ from tvm import relax
 
 import relax_cse
 from relax_cse import EliminateDeadCode, Limits, PassError, PassManager, ShareWork
+from tests.passes.snippets import kernel, program
 from tests.support.script import module
 
 TWINS = """
@@ -170,3 +171,37 @@ def test_nothing_keeps_the_module_alive():
     gc.collect()
     assert alive() is None
     assert report.stages
+
+
+PUBLIC = kernel("main", "B[0] = A[0]").replace("private=True, ", "")
+SYMBOLIC = 'def main(x: R.Tensor((n,), "float32")): return {}'
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("def main(A: V, B: V): return A", PUBLIC, "is gone"),
+        (PUBLIC, PUBLIC.replace("(A:", "(extra: T.int32, A:"), "other parameters"),
+        (SYMBOLIC.format("x"), SYMBOLIC.format("R.sum(x)"), "now returns"),
+    ],
+    ids=["kind", "parameters of a kernel", "result, with new symbols"],
+)
+def test_a_change_of_interface_is_an_error(old, new, message):
+    with pytest.raises(PassError, match=message):
+        PassManager([custom(lambda _: module(new))])(module(old))
+
+
+def test_passes_share_no_analysis_unless_they_exempt_the_same():
+    mod = program("return R.exp(R.flatten(x))")
+    passes = [EliminateDeadCode(), relax_cse.EliminateIdentities(exempt=["relax.flatten"])]
+    assert PassManager(passes)(mod).same_as(mod)
+
+
+def test_an_analysis_is_not_reused_after_a_change_in_place():
+    def twice(mod):
+        EliminateDeadCode()(mod)
+        mod["main"] = program("a = R.exp(x); return R.sin(x)")["main"]
+        return EliminateDeadCode()(mod)
+
+    result = PassManager([custom(twice)])(program("return R.cos(x)"))
+    assert "R.sin" in result.script() and "R.exp" not in result.script()

@@ -90,3 +90,83 @@ def test_after_a_pass_only_what_changed_is_shown_but_scopes_still_count(checked,
     if found is None:
         shown = "".join(each.script() for each in checked)
         assert "R.cos" in shown and "R.sin" not in shown
+
+
+X, PAIR = relax.Var("x", V), relax.Var("pair", relax.TupleType([V, V]))
+K = tvm.tirx.Var("k", "int64")
+SIZED = relax.TensorType([K], "float32")
+
+
+def bound(value, ty=None):
+    return relax.VarBinding(relax.Var("a", ty or value.ty), value)
+
+
+def function(*bindings, like=None, result=X, body_ty=V, block=relax.BindingBlock, **head):
+    """Unless `head` says otherwise, it has the very parameters and attributes of `like`."""
+    like = like or relax.Function([X, PAIR], X)
+    head = {"params": like.params, "attrs": like.attrs, "is_pure": like.is_pure} | head
+    body = relax.SeqExpr([block(bindings)] if bindings else [], result)
+    made = relax.Function(body=body, ret_ty=V, **head)
+    if body_ty is not None:
+        ffi.set_type(body, body_ty)
+    return made
+
+
+def is_refused(functions, passed=None):
+    mod = tvm.IRModule(functions)
+    assert not relax.analysis.check_well_formed(mod)
+    return well_formed.complaint(Program(mod), passed) is not None
+
+
+EXP = bound(call("relax.exp", V, X))
+DEFINES = relax.MatchCast(relax.Var("defines", SIZED), X, SIZED)
+NAMES = bound(call("relax.broadcast_to", SIZED, relax.const(1.0), SIZED.shape))
+FIELD = relax.TupleGetItem(PAIR, 0)
+FAULTS = {
+    "a body with no type": lambda: function(EXP, body_ty=None),
+    "a result that is a nested call": lambda: function(result=call("relax.exp", V, EXP.value)),
+    "a symbol before its cast": lambda: function(NAMES, DEFINES),
+    "a field of another type": lambda: function(bound(FIELD, SIZED)),
+    "a field cast to an undefined size": lambda: function(
+        relax.MatchCast(relax.Var("a", V), FIELD, relax.TensorType([K * 2], "float32"))
+    ),
+    "a field of an inline tuple": lambda: function(
+        bound(relax.TupleGetItem(relax.Tuple([EXP.value]), 0))
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_slices_miss_no_fault_of_a_whole_function(name):
+    assert is_refused({"main": FAULTS[name]()})
+
+
+def test_slices_miss_no_fault_of_a_whole_module():
+    param = relax.Var("other", V)
+    defines_too = relax.MatchCast(relax.Var("defines", SIZED), param, SIZED)
+    other = function(defines_too, params=[param], result=param)
+    assert is_refused({"main": function(DEFINES), "other": other})
+    assert is_refused({"main": function(EXP).with_attr("global_symbol", "another")})
+
+
+PRINT = bound(call("relax.print", relax.TupleType([]), tvm.ir.StringImm("")))
+SIZES = relax.Var("sizes", relax.ShapeType([K]))
+FORCED = tvm.ir.make_node("ir.DictAttrs", **{"relax.force_pure": True})
+
+# A function that passes, and what a pass makes of it that spoils a call which it leaves alone.
+CHANGES = {
+    "drops a cast": ([DEFINES, NAMES], {}, [NAMES], {}),
+    "drops a parameter": ([NAMES], {"params": [X, SIZES]}, [NAMES], {"params": [X]}),
+    "drops force_pure": ([PRINT], {"attrs": FORCED}, [PRINT], {"attrs": function().attrs}),
+    "calls it pure": ([PRINT], {"is_pure": False}, [PRINT], {"is_pure": True}),
+    "opens a block": ([PRINT], {"is_pure": False}, [PRINT], {"block": relax.DataflowBlock}),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_call_that_has_passed_is_checked_again_if_a_pass(name):
+    old_bindings, old_head, bindings, head = CHANGES[name]
+    old = function(*old_bindings, **old_head)
+    passed = Program(tvm.IRModule({"main": old}))
+    assert well_formed.complaint(passed) is None
+    assert is_refused({"main": function(*bindings, like=old, **head)}, passed)
