@@ -15,6 +15,7 @@ from tvm import relax
 import relax_cse
 from benchmarks import extremes
 from benchmarks.extremes import FLAG, TENSOR, Body
+from benchmarks.limits import calls_in
 from relax_cse import Limits, PassError, PassManager
 from relax_cse.ir.program import paused_collector
 
@@ -152,10 +153,9 @@ def frequent_switches():
     sys.setswitchinterval(interval)
 
 
-@pytest.mark.parametrize("name", sorted({*PASSES} - {"FoldConstants", "FuseEpilogues", "Optimize"}))
+@every_pass
 @pytest.mark.usefixtures("frequent_switches")
-def test_one_pass_serves_many_modules_and_threads(name, modules):
-    make = PASSES[name]
+def test_one_pass_serves_many_modules_and_threads(make, modules):
     expected, transform = [outcome(make(), mod) for mod in modules], make()
     with ThreadPoolExecutor(4) as pool:
         found = [*pool.map(lambda mod: outcome(transform, mod), modules * 3)]
@@ -163,6 +163,13 @@ def test_one_pass_serves_many_modules_and_threads(name, modules):
         assert tvm_ffi.structural_equal(mod, alone)
         assert decisions == its_decisions
     assert gc.isenabled()
+
+
+@pytest.mark.usefixtures("frequent_switches")
+def test_threads_all_fold_with_the_default_evaluator(modules):
+    with ThreadPoolExecutor(3) as pool:
+        found = [*pool.map(relax_cse.FoldConstants(), [modules[1]] * 3)]
+    assert [calls_in(each) for each in found] == [calls_in(modules[1]) - 1] * 3
 
 
 def test_the_collector_survives_a_run_that_starts_as_another_ends(monkeypatch):

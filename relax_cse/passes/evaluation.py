@@ -13,6 +13,7 @@ from relax_cse.analysis.hazards import Hazard
 from relax_cse.ir import ffi
 from relax_cse.ir.graph import FIELD, LITERAL, TUPLE, Node
 from relax_cse.ir.program import Program
+from relax_cse.passes.tvm_lock import BUILDING
 
 Evaluator = Callable[[tvm.IRModule], Sequence[Any]]
 
@@ -20,7 +21,8 @@ Evaluator = Callable[[tvm.IRModule], Sequence[Any]]
 def evaluate_with_tvm(mod: tvm.IRModule) -> Sequence[Any]:
     """Build `mod` as `tvm.compile` does by default, and run it."""
     try:
-        with tvm.transform.PassContext():  # not under the caller's instruments or options
+        # Not under the caller's instruments or options.
+        with BUILDING, tvm.transform.PassContext():
             machine = relax.VirtualMachine(tvm.compile(mod, "llvm"), tvm.cpu(), "naive")
         return ffi.items(machine["main"]())
     except Exception as error:  # TVM raises errors of many classes for what it cannot build
@@ -81,7 +83,7 @@ class _Batch:
     def module(self, jobs: Sequence[Job], wanted: Sequence[Node]) -> tvm.IRModule:
         builder = self._builder
         # Outside a dataflow block, lowering makes no views, so each result has its own storage.
-        with builder.function("main", []):
+        with BUILDING, builder.function("main", []):
             for job in jobs:
                 self._names[job.node] = builder.emit(self._value(job))
             builder.emit_func_output(relax.Tuple([*map(self._name, wanted)]))

@@ -16,6 +16,7 @@ from relax_cse.ir.ffi import handle, items
 from relax_cse.ir.graph import Node
 from relax_cse.ir.walk import in_same_body, in_scope
 from relax_cse.passes.rewriting import PREFIX, Rewriter, Sweep, make_pass
+from relax_cse.passes.tvm_lock import BUILDING
 
 NAME = "relax_cse.FuseEpilogues"
 # Inside a kernel, TVM holds these in a wider type, and so skips a rounding.
@@ -118,7 +119,8 @@ class _Kernels:
         if not relax.analysis.check_well_formed(mod):  # it names a size that no operand defines
             return None
         try:
-            with tvm.transform.PassContext():  # not under the caller's instruments or options
+            # Not under the caller's instruments or options.
+            with BUILDING, tvm.transform.PassContext():
                 for step in "LegalizeOps AnnotateTIROpPattern FuseOps FuseTIR".split():
                     mod = getattr(relax.transform, step)()(mod)
         except Exception:  # TVM raises errors of many classes for what it cannot lower
