@@ -55,7 +55,7 @@ def holding(data, recursive=True):
     return tvm.IRModule({"main": body.function([x, flag], value), **unused})
 
 
-@pytest.fixture(params=["on"])
+@pytest.fixture(params=["on", "off"])
 def collector(request):
     """It is on or off, but never runs by itself."""
     threshold = gc.get_threshold()
@@ -115,6 +115,7 @@ def too_deep(mod):
         (lambda: too_deep, ValueError),
         (lambda: relax_cse.Optimize(limits=Limits(bindings=1)), ValueError),
         (lambda: PassManager([], limits=Limits(bindings=1)), ValueError),
+        (lambda: relax_cse.FoldConstants(evaluator=broken), KeyError),
         (lambda: relax_cse.Optimize(evaluator=broken), PassError),
         (lambda: PassManager([tvm.transform.module_pass(broken, opt_level=0)]), PassError),
     ],

@@ -72,6 +72,12 @@ def _signature(node: Node) -> Hashable:
     return node.op, callee, *(types.dtype_of(each.ty) for each in (node, *node.operands))
 
 
+def _known_to_fail(notes: set[Any], node: Node) -> Reason | None:
+    if node.var in notes:
+        return Reason.UNDEFINED
+    return Reason.NOT_EVALUATED if notes and _signature(node) in notes else None
+
+
 class _Plan:
     """What to evaluate in one function, and which of the values to keep."""
 
@@ -80,7 +86,7 @@ class _Plan:
         self._rewriter = rewriter
         self._notes = notes
         self._found = found = ConstantExpressions(
-            rewriter.graph, rewriter.analysis, largest, self._known_to_fail
+            rewriter.graph, rewriter.analysis, largest, functools.partial(_known_to_fail, notes)
         )
         self._kept: list[Node] = []
         self.jobs: list[Job] = []
@@ -127,11 +133,6 @@ class _Plan:
             if node not in spoiled:
                 self._store(node, relax.const(values[node]))
         self._rewriter.verdicts = [(node, None, why) for node, why in self._found.refusals.items()]
-
-    def _known_to_fail(self, node: Node) -> Reason | None:
-        if node.var in self._notes:
-            return Reason.UNDEFINED
-        return Reason.NOT_EVALUATED if self._notes and _signature(node) in self._notes else None
 
     def _store(self, node: Node, constant: Any) -> None:
         def build(ty: Any) -> Any:
