@@ -20,7 +20,7 @@ from relax_cse.ir.type_graph import HOPELESS, TANGLED, paths
 
 
 def named(*starts):
-    return [name for name in CASES if name.startswith(starts) and "idle" not in name]
+    return [name for name in CASES if name.startswith(starts)]
 
 
 def work(make, size):

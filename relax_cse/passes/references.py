@@ -48,7 +48,9 @@ def _named_by(rewriter: Rewriter, node: Node) -> tuple[Node, Node] | None:
         return _repacked(rewriter, node)
     if kind is IF and node.pattern is None:
         results = {rewriter.operand(body.result) for body in node.bodies}
-        if len(results) == 1 and not any(body.blocks for body in node.bodies):
+        # What this sweep has replaced counts as gone, so that a whole nest goes in one.
+        inner = (each for body in node.bodies for block in body.blocks for each in block.bindings)
+        if len(results) == 1 and all(each in rewriter.edits.survivors for each in inner):
             return results.pop(), node
     return None
 
