@@ -64,7 +64,7 @@ def test_constants_are_not_copied(name):
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert peak < 6 << 20  # one and a half
+    assert peak < 2 << 20  # half of one
     assert [*map(calls_in, results)] == left
     for result in results:
         literals = program.Program(result).graphs["main"].literals

@@ -38,7 +38,7 @@ def _of_tensor(tensor: Any) -> float | None:
     if data is None or not data.size:
         return None
     raw = data.reshape(-1).view(f"u{data.itemsize}")  # so that the two zeros differ
-    # The first test spares reading all of an ordinary weight.
-    if (raw[:: max(1, raw.size // 8)] != raw[0]).any() or (raw != raw[0]).any():
+    # The first test spares reading all of an ordinary weight. The second allocates nothing.
+    if (raw[:: max(1, raw.size // 8)] != raw[0]).any() or raw.min() != raw.max():
         return None
     return float(np.float64(data.flat[0]))
