@@ -104,6 +104,18 @@ def test_a_merged_shape_is_replaced_throughout_a_shared_type():
     assert is_replaced
 
 
+def test_a_shared_tuple_may_define_a_symbol_of_its_callee():
+    def tensor():
+        return relax.Var("x", relax.TensorType([relax.Var("n", "int64")], "float32"))
+
+    body, x, y = Body(), tensor(), relax.Var("y", TENSOR)
+    whole, inner = relax.Var("whole", shared(Body(), tensor()).ty), Body()
+    callee = body.bind(inner.function([whole], inner.op("exp", y)))
+    body.call(callee, shared(body, x))  # unused, but it checks its argument
+    left = calls_in(optimize(tvm.IRModule({"main": body.function([x, y], y)})))
+    assert left == 2
+
+
 def test_closures_over_shared_tuples_merge():
     body, x = Body(), relax.Var("x", TENSOR)
     results = []

@@ -6,7 +6,8 @@ from typing import Any
 from tvm import relax
 
 from relax_cse.analysis import types
-from relax_cse.ir.ffi import collect, handle
+from relax_cse.ir.ffi import handle
+from relax_cse.ir.symbols import Mentions
 
 
 def match(
@@ -25,7 +26,7 @@ def match(
 
 def _match(pattern: Any, ty: Any, fresh: Collection[int], sizes: dict[int, Any]) -> bool:
     def is_fresh_in(part: Any) -> bool:
-        return bool(fresh) and any(handle(var) in fresh for var in collect(part, relax.Var))
+        return bool(fresh) and not Mentions().within(part).isdisjoint(fresh)
 
     if not is_fresh_in(pattern):
         return types.can_stand_for(ty, pattern)
