@@ -111,7 +111,7 @@ def test_only_ir_takes_nodes_apart():
 def test_passes_leave_scopes_to_the_walk():
     found = readers(r"scope\.(function|parent|end)")
     assert "relax_cse.ir.walk" in found
-    assert {name for name in found if layer(name) == "passes"} <= {"relax_cse.passes.rewriting"}
+    assert {name for name in found if layer(name) == "passes"} == set()
 
 
 def test_public_names_are_those_that_the_docs_describe():

@@ -194,7 +194,7 @@ def _of_unknown(call: Node, invocation: Invocation, takes_object: bool) -> Effec
 def _is_writable(node: Node) -> bool:
     maker = node.maker
     if maker.kind is LITERAL:  # a function counts, since what it returns may then be written
-        return views.is_tensor_constant(maker) or type(maker.expr) is tvm.ir.GlobalVar
+        return maker.is_tensor_constant or type(maker.expr) is tvm.ir.GlobalVar
     return not types.is_immutable(node.ty)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import tvm
 from tvm import relax, tirx
 
-from relax_cse.analysis import constants, types, views
+from relax_cse.analysis import constants, types
 from relax_cse.analysis.cost import size_in_bytes
 from relax_cse.analysis.facts import facts_of, lookup
 from relax_cse.analysis.hazards import Hazard, hazards
@@ -59,7 +59,7 @@ class ConstantExpressions:
             if maker not in self.hazards:
                 return facts_of(user.op).takes_shape and _is_static_shape(operand)
             return not self._effects.result_written(maker)
-        if not views.is_tensor_constant(maker):
+        if not maker.is_tensor_constant:
             is_kernel = user.op == "relax.call_tir" and operand is user.operands[0]
             return is_kernel or type(maker.expr) in _SCALARS or _is_static_shape(operand)
         tensor = maker.expr.value
@@ -102,7 +102,7 @@ class ConstantExpressions:
         maker = operand.maker
         if len(self._graph.users[operand]) > 1 or len(self._graph.users[maker]) > 1:
             return 0
-        if not views.is_tensor_constant(maker):
+        if not maker.is_tensor_constant:
             return self._frees.get(maker, 0)
         return size_in_bytes(maker.ty) if self._analysis.is_named_once(maker.expr.value) else 0
 
@@ -139,4 +139,4 @@ def _may_be_safe(hazard: Hazard) -> bool:
     maker = hazard.operand.maker
     if maker.kind is not LITERAL:
         return True
-    return views.is_tensor_constant(maker) and hazard.is_safe(maker.expr.value.numpy())
+    return maker.is_tensor_constant and hazard.is_safe(maker.expr.value.numpy())

@@ -1,7 +1,6 @@
 """Numbers for constant tensors: equal exactly when device, shape, dtype and every bit are."""
 
 import ctypes
-import functools
 import re
 import zlib
 from collections.abc import Hashable
@@ -10,6 +9,7 @@ from typing import Any
 import numpy as np
 import tvm_ffi
 
+from relax_cse.analysis import types
 from relax_cse.ir.ffi import handle
 
 _SAMPLE_BYTES = 256
@@ -36,7 +36,7 @@ class ConstantNumbers:
         device, dtype = tensor.device, tensor.dtype
         if not is_readable(tensor):
             return tensor
-        size = (tensor.numel() * _bits(dtype) + 7) // 8
+        size = (tensor.numel() * types.bits(dtype) + 7) // 8
         place = (device.index, tensor.shape, dtype, sample(tensor, size))
         first = self._by_sample.setdefault(place, tensor)
         if first is tensor or size <= _SAMPLE_BYTES:
@@ -74,8 +74,3 @@ def sample(tensor: Any, size: int) -> bytes:
 
 def digest(tensor: Any, size: int) -> int:
     return zlib.crc32((ctypes.c_char * size).from_address(tensor.data_ptr()))
-
-
-@functools.cache
-def _bits(dtype: Any) -> int:
-    return int(dtype.bits * dtype.lanes)

@@ -28,17 +28,12 @@ _BY_PATTERN = {0: Work.ELEMENTWISE, 1: Work.ELEMENTWISE, 2: Work.MOVE, 3: Work.R
 def size_in_bytes(ty: Any) -> int:
     """Of a tensor, or of a flat tuple of them. A size that is not known counts as nothing."""
     parts = items(ty.fields) if type(ty) is tvm.ir.TupleType else [ty]
-    return sum((_elements(part) * _bits(types.dtype_of(part)) + 7) // 8 for part in parts)
+    return sum((_elements(part) * types.bits(types.dtype_of(part)) + 7) // 8 for part in parts)
 
 
 def _elements(ty: Any) -> int:
     sizes = types.extents(ty) if type(ty) is relax.TensorType else None
     return 0 if sizes is None else math.prod(map(_nominal, sizes))
-
-
-@functools.cache
-def _bits(dtype: str) -> int:
-    return int(tvm.DataType(dtype).bits * tvm.DataType(dtype).lanes) if dtype else 0
 
 
 def _nominal(size: Any) -> int:

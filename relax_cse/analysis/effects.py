@@ -110,7 +110,7 @@ class Effects:
         return ("written", handle(tensor)) if number in self._written_constants else number
 
     def _reads(self, node: Node) -> Sequence[Place]:
-        facts = lookup(node.op or "")
+        facts = lookup(node.op)
         reads: list[Place] = [*node.operands] if facts is None or facts.reads_elements else []
         if node.kind is IF:
             reads += self._program.graph_of(node).captures(node)

@@ -5,7 +5,7 @@ from typing import Any
 
 import tvm
 
-from relax_cse.analysis import axes, types, views
+from relax_cse.analysis import axes, types
 from relax_cse.analysis.facts import facts_of
 from relax_cse.analysis.terms import Terms
 from relax_cse.ir.ffi import field_names, items
@@ -40,7 +40,7 @@ def _is_compiled_in(literal: Node, op: str) -> bool:
 
     Lowering writes an inline scalar into the kernel and simplifies with it: `x * 0` loses NaNs.
     """
-    if not views.is_tensor_constant(literal) or literal.expr.value.ndim:
+    if not literal.is_tensor_constant or literal.expr.value.ndim:
         return False
     value = literal.expr.value
     if "float" not in str(value.dtype):

@@ -75,10 +75,10 @@ class Liveness:
         if node.op == "relax.reshape":  # one that cannot be compiled is checked when it runs
             return any(types.extents(each.ty) is None for each in (node, node.operands[0]))
         if node.kind is not CALL or self._effects.calls.is_plain(node.op):
-            return (facts := lookup(node.op or "")) is not None and facts.asserts
+            return (facts := lookup(node.op)) is not None and facts.asserts
         _, (name, function, kernel), args, _ = self._effects.calls.invocation(node)
         if function is None:
-            facts = self._effects.calls.kernel_facts(kernel) if kernel else lookup(name or "")
+            facts = self._effects.calls.kernel_facts(kernel) if kernel else lookup(name)
             return facts is not None and facts.asserts
         params, result = function.bodies[0].params, function.bodies[0].result
         defined = self._program.graph_of(function).definitions

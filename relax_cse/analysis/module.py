@@ -11,7 +11,6 @@ import tvm
 from relax_cse.analysis.cost import Costs
 from relax_cse.analysis.effects import Effects
 from relax_cse.analysis.liveness import Liveness
-from relax_cse.analysis.views import is_tensor_constant
 from relax_cse.ir.ffi import handle
 from relax_cse.ir.program import Program, functions_of
 
@@ -39,7 +38,7 @@ class Analysis:
     @functools.cached_property
     def _mentions(self) -> Counter[int]:
         literals = (node for graph in self.program.graphs.values() for node in graph.literals)
-        return Counter(handle(node.expr.value) for node in filter(is_tensor_constant, literals))
+        return Counter(handle(node.expr.value) for node in literals if node.is_tensor_constant)
 
     def describes(self, mod: tvm.IRModule) -> bool:
         """A pass that is written in Python may change a module in place, so look inside."""

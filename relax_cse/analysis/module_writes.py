@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Iterable, Sequence
 
-from relax_cse.analysis import views
 from relax_cse.analysis.calls import Calls, Effect, Place, Root
 from relax_cse.analysis.constants import ConstantNumbers
 from relax_cse.analysis.sharing import Sharing
@@ -95,7 +94,7 @@ class ModuleWrites:
             for place in self._log(function).record(write, targets):
                 if isinstance(place, Root):
                     continue
-                if views.is_tensor_constant(place):
+                if place.is_tensor_constant:
                     tensor = place.expr.value
                     self.constants.add(self._numbers.of(tensor))
                     self.constant_layouts.add((str(tensor.dtype), tuple(tensor.shape)))

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from relax_cse.analysis import types, views
+from relax_cse.analysis import types
 from relax_cse.analysis.calls import Calls
 from relax_cse.analysis.facts import Work, lookup
 from relax_cse.analysis.union_find import find
@@ -62,7 +62,7 @@ class Outputs:
 
     def _is_input(self, node: Node) -> bool:
         if node.kind is LITERAL:
-            return views.is_tensor_constant(node)
+            return node.is_tensor_constant
         is_outer = node.kind is PARAM or node.scope.function is not self._scope
         return is_outer and not types.is_immutable(node.ty)
 
@@ -120,7 +120,7 @@ def may_become_view(call: Node) -> bool:
 
 
 def is_sure_view(node: Node) -> bool:
-    facts = lookup(node.op or "")
+    facts = lookup(node.op)
     if not node.is_block_local or facts is None or facts.work is not Work.RESHAPE:
         return False
     # TVM copies to and from a scalar.

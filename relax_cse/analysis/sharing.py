@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from relax_cse.analysis import types, views
+from relax_cse.analysis import types
 from relax_cse.analysis.calls import Calls, Place, Root
 from relax_cse.analysis.constants import ConstantNumbers
 from relax_cse.ir.graph import CALL, FUNCTION, IF, LITERAL, PARAM, Node
@@ -59,7 +59,7 @@ class Sharing:
 
     def _may_be_written(self, literal: Node) -> bool:
         written = self.written_constants
-        if not views.is_tensor_constant(literal):
+        if not literal.is_tensor_constant:
             return False
         return written is None or self._constants.of(literal.expr.value) in written
 

@@ -1,5 +1,6 @@
 """Questions about Relax types."""
 
+import functools
 from collections.abc import Callable
 from itertools import repeat
 from typing import Any
@@ -35,6 +36,12 @@ def dtype_of(ty: Any) -> str:
     dtype = getattr(as_tensor(ty), "dtype", None)
     name = "" if dtype is None else str(dtype.dtype)
     return "" if name == "void" else name
+
+
+@functools.cache
+def bits(dtype: str) -> int:
+    """Of one element, or 0 if the dtype is not known."""
+    return int(tvm.DataType(dtype).bits * tvm.DataType(dtype).lanes) if dtype else 0
 
 
 def extents(ty: Any) -> list[Any] | None:

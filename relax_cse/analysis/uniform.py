@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from relax_cse.analysis import constants, types, views
+from relax_cse.analysis import constants, types
 from relax_cse.analysis.effects import Effects
 from relax_cse.analysis.facts import facts_of
 from relax_cse.ir.graph import Node
@@ -18,7 +18,7 @@ def uniform_value(node: Node, effects: Effects) -> float | None:
         node = node.maker
         if effects.result_written(node) or (node.op and not effects.calls.is_plain(node.op)):
             return None
-        if views.is_tensor_constant(node):
+        if node.is_tensor_constant:
             tensor = node.expr.value
             return None if effects.is_written_constant(tensor) else _of_tensor(tensor)
         facts = facts_of(node.op)

@@ -41,14 +41,9 @@ def kernel_only_copies(kernel: tirx.PrimFunc) -> bool:
 def _may_be_neutral(node: Node) -> bool:
     if node.kind is LITERAL and type(node.expr) in (tirx.IntImm, tirx.FloatImm):
         return node.expr.value in (0, 1)
-    if is_tensor_constant(node) and node.expr.value.ndim == 0:
+    if node.is_tensor_constant and node.expr.value.ndim == 0:
         return any(value in (0, 1) for value in node.expr.value.numpy().ravel().tolist())
     return False
-
-
-def is_tensor_constant(node: Node) -> bool:
-    is_constant = node.kind is LITERAL and type(node.expr) is tvm.ir.GenericConst
-    return is_constant and isinstance(node.expr.value, tvm.runtime.Tensor)
 
 
 def _may_match(old: Any, new: Any) -> bool:

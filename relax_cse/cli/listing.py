@@ -10,7 +10,7 @@ import tvm
 import tvm_ffi
 from tvm import relax
 
-from relax_cse.analysis import types, views
+from relax_cse.analysis import types
 from relax_cse.ir import trampoline
 from relax_cse.ir.ffi import field_names, items
 from relax_cse.ir.graph import CALL, FIELD, FUNCTION, IF, LITERAL, TUPLE, Body, Node
@@ -113,7 +113,7 @@ def _value(node: Node, depth: int) -> str:
 
 def _literal(node: Node) -> str:
     expr = node.expr
-    if views.is_tensor_constant(node):
+    if node.is_tensor_constant:
         return (
             f"const({expr.value.numpy()!s})"
             if not expr.value.ndim

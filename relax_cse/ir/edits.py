@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from relax_cse.ir.ffi import handle
 from relax_cse.ir.graph import FUNCTION, Graph, Node
 from relax_cse.ir.symbols import Mentions, may_occur_in_types
-from relax_cse.ir.walk import in_scope
+from relax_cse.ir.walk import in_same_function, in_scope
 
 
 class Rewrite(NamedTuple):
@@ -43,7 +43,7 @@ class Edits:
             return used
         if not (in_scope(survivor, user) or survivor in self.promoted or survivor in self.hoisted):
             return used
-        if user.scope.function is not used.scope.function:
+        if not in_same_function(user, used):
             closure = self.graph.function_around(user)
             if survivor not in self.graph.captures(closure):
                 return used

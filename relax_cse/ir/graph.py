@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+import tvm
 from tvm import relax
 
 from relax_cse.ir.ffi import handle
@@ -133,6 +134,11 @@ class Node:
         """The literals that are written in this node: as its value, or as inline operands."""
         inline = [operand for operand in self.operands if operand.var is None]
         return [each.expr for each in (self, *inline) if each.kind is LITERAL]
+
+    @property
+    def is_tensor_constant(self) -> bool:
+        is_constant = self.kind is LITERAL and type(self.expr) is tvm.ir.GenericConst
+        return is_constant and isinstance(self.expr.value, tvm.runtime.Tensor)
 
     @property
     def is_block_local(self) -> bool:

@@ -27,12 +27,12 @@ from relax_cse.ir.graph import (
     Scope,
 )
 from relax_cse.ir.trampoline import Recursive
+from relax_cse.ir.walk import MATCHED
 
 MAX_NESTING = 512
 """How deep ifs, local functions and inline tuples may nest. TVM itself crashes from about 700."""
 
-# The first three mark a pattern that fusion or a backend has matched, and will look for again.
-_SEALS = ("Primitive", "Composite", "Codegen", "relax_cse.exempt")
+_SEALS = (*MATCHED, "relax_cse.exempt")
 
 _INTRINSICS = ("tirx.", "prim.")
 _Call, _Tuple = relax.Call, relax.Tuple

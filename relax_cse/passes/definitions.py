@@ -8,7 +8,7 @@ import tvm
 import tvm_ffi
 from tvm import relax
 
-from relax_cse.analysis import constants, views
+from relax_cse.analysis import constants
 from relax_cse.analysis.call_graph import callees_first, name_of
 from relax_cse.analysis.tangles import tangled
 from relax_cse.ir.edits import Edits, Rewrite
@@ -103,7 +103,7 @@ def _merge_constants(sweep: Sweep) -> None:
 
 
 def _constants(graph: Graph) -> Iterator[Node]:
-    return filter(views.is_tensor_constant, graph.literals)
+    return (node for node in graph.literals if node.is_tensor_constant)
 
 
 def _replace(edits: Edits, literal: Node, new: Any) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 import tvm
 from tvm import relax
 
-from relax_cse.analysis import constants, types, views
+from relax_cse.analysis import constants, types
 from relax_cse.analysis.constant_expressions import read_by
 from relax_cse.analysis.hazards import Hazard
 from relax_cse.ir import ffi
@@ -119,7 +119,7 @@ class _Batch:
                 private = kernel.without_attr("global_symbol")
                 self._kernels[name or ""] = self._builder.add_func(private, name)
             return self._kernels[name or ""]
-        if operand.var is None or not views.is_tensor_constant(maker):
+        if operand.var is None or not maker.is_tensor_constant:
             return maker.expr
         if maker not in self._names:
             self._names[maker] = self._builder.emit(maker.expr)

@@ -98,7 +98,7 @@ class _Hoister:
     def _is_harmless(self, node: Node) -> bool:
         if node.kind is not CALL:
             return node.kind is not IF
-        facts = lookup(node.op or "")
+        facts = lookup(node.op)
         if facts is None or facts.divides or facts.indexes:
             return False
         return all(types.static_extents(each.ty) is not None for each in (node, *_named_by(node)))

@@ -14,7 +14,7 @@ from relax_cse.ir import ffi
 from relax_cse.ir.edits import Edits, Rewrite
 from relax_cse.ir.graph import CALL, Graph, Node
 from relax_cse.ir.program import paused_collector
-from relax_cse.ir.walk import in_scope
+from relax_cse.ir.walk import in_same_function, in_scope
 from relax_cse.ir.write import write
 from relax_cse.passes import decisions
 from relax_cse.passes.arguments import names
@@ -51,7 +51,7 @@ class Rewriter:
         """The call of one of `ops` that makes an operand of `node`, if there is one to be seen."""
         operand = self.operand(node, index)
         maker = operand.maker
-        if maker.op not in ops or maker.scope.function is not node.scope.function:
+        if maker.op not in ops or not in_same_function(maker, node):
             return None
         is_seen = maker is operand or types.are_identical(maker.ty, operand.ty)
         is_intact = is_seen and self.is_open(maker) and not self.effects.result_written(maker)

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from relax_cse.analysis.cost import size_in_bytes
 from relax_cse.analysis.module import Analysis
-from relax_cse.analysis.views import is_tensor_constant
 from relax_cse.ir import trampoline
 from relax_cse.ir.ffi import handle
 from relax_cse.ir.graph import CALL, IF, Body, Boundary, Graph, Node
@@ -29,7 +28,7 @@ def depth(graph: Graph) -> int:
 
 def constant_bytes(program: Program) -> int:
     literals = (node for graph in program.graphs.values() for node in graph.literals)
-    distinct = {handle(node.expr.value): node for node in filter(is_tensor_constant, literals)}
+    distinct = {handle(node.expr.value): node for node in literals if node.is_tensor_constant}
     return sum(size_in_bytes(node.ty) for node in distinct.values())
 
 
@@ -50,33 +49,33 @@ def unused_parameters(program: Program) -> list[tuple[str, str, int]]:
     return found
 
 
-class Work(NamedTuple):
+class Cost(NamedTuple):
     flops: int = 0
     bytes: int = 0  # of the results of calls
 
 
-def work(*analyses: Analysis) -> list[Work]:
+def cost(*analyses: Analysis) -> list[Cost]:
     """Of calling each public function of each module once. An `if` is its costlier branch."""
-    of_ops: dict[int, Work] = {}
+    of_ops: dict[int, Cost] = {}
     return [_Estimator(each, of_ops).total() for each in analyses]
 
 
 class _Estimator:
-    def __init__(self, analysis: Analysis, of_ops: dict[int, Work]) -> None:
+    def __init__(self, analysis: Analysis, of_ops: dict[int, Cost]) -> None:
         self._analysis = analysis
         self._of_ops = of_ops  # by handle of the binding, which a pass seldom replaces
-        self._of_bodies: dict[Body, Work] = {}
+        self._of_bodies: dict[Body, Cost] = {}
 
-    def total(self) -> Work:
+    def total(self) -> Cost:
         graphs = dict(sorted(self._analysis.program.graphs.items()))
         public = [graph for name, graph in graphs.items() if is_public(name, graph.root.expr)]
         bodies = (graph.root.bodies[0] for graph in public or graphs.values())
         return _total([trampoline.run(self._of_body(body)) for body in bodies])
 
-    def _of_body(self, body: Body) -> Recursive[Work]:
+    def _of_body(self, body: Body) -> Recursive[Cost]:
         known, calls = self._of_bodies, self._analysis.effects.calls
         if body not in known:
-            known[body] = Work()  # which is what a recursive call counts as
+            known[body] = Cost()  # which is what a recursive call counts as
             parts = []
             for node in (node for block in body.blocks for node in block.bindings):
                 if node.kind is IF:
@@ -95,9 +94,9 @@ class _Estimator:
             known[body] = _total(parts)
         return known[body]
 
-    def _of_call(self, call: Node) -> Work:
-        return Work(self._analysis.costs.flops(call), size_in_bytes(call.ty))
+    def _of_call(self, call: Node) -> Cost:
+        return Cost(self._analysis.costs.flops(call), size_in_bytes(call.ty))
 
 
-def _total(parts: list[Work]) -> Work:
-    return Work(*map(sum, zip(Work(), *parts, strict=True)))
+def _total(parts: list[Cost]) -> Cost:
+    return Cost(*map(sum, zip(Cost(), *parts, strict=True)))

@@ -41,7 +41,7 @@ class Recorder:
     def report(self, converged: bool = True) -> Report:
         first, last = self._first, self._last
         with paused_collector():
-            before, after = census.work(first, last)
+            before, after = census.cost(first, last)
         return Report(
             stages=tuple(self._stages),
             calls_before=census.calls(first.program),
