@@ -40,7 +40,7 @@ def _to_kernels(mod: tvm.IRModule, schedule: bool) -> tvm.IRModule:
     mod = relax.backend.DispatchSortScan()(mod)
     if schedule:
         mod = transposes.absorb_transposes(mod)
-    mod = transform.LegalizeOps({"relax.nn.batch_norm": workarounds.legalize_batch_norm})(mod)
+    mod = transform.LegalizeOps(workarounds.LEGALIZERS)(mod)
     _check_legalised(mod)
     # Views are made before fusing, so that the same tensors share storage as in TVM's own build.
     mod = transform.RewriteDataflowReshape()(mod)

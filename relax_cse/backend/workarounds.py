@@ -6,7 +6,7 @@ import tvm
 from tvm import relax
 from tvm.relax import analysis
 
-from relax_cse.ir import blocks, trampoline
+from relax_cse.ir import blocks, ffi, trampoline
 from relax_cse.ir.ffi import handle
 from relax_cse.ir.trampoline import Recursive
 
@@ -63,3 +63,18 @@ def legalize_batch_norm(builder: relax.BlockBuilder, call: relax.Call) -> relax.
     options = {name: getattr(call.attrs, name) for name in names}
     axis = call.attrs.axis % call.args[0].ty.ndim
     return builder.call_te(tvm.topi.nn.batch_norm, *call.args, axis=axis, **options)
+
+
+def legalize_strided_slice(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
+    """TVM's rule fails on a negative axis, if any size is symbolic."""
+    data, axes, *bounds = call.args
+    if isinstance(axes, relax.Tuple) and data.ty.ndim > 0:
+        axes = relax.Tuple([(axis + data.ty.ndim) % data.ty.ndim for axis in axes.fields])
+    respelled = ffi.make_call(call.ty, call.op, [data, axes, *bounds], call.attrs, [], call.span)
+    return call.op.get_attr("FLegalize")(builder, respelled)
+
+
+LEGALIZERS = {
+    "relax.nn.batch_norm": legalize_batch_norm,
+    "relax.strided_slice": legalize_strided_slice,
+}
