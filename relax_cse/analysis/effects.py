@@ -42,6 +42,7 @@ class Effects:
         self._written_constants = writes.constants
         self._written_layouts = writes.constant_layouts
         self._barriers: dict[Node, Obstacle | None] = {}  # the first in the bodies of each owner
+        self.writes_constants = bool(writes.constants)
 
     def barrier(self, node: Node) -> Obstacle | None:
         """Why `node` must run even if an equal computation has."""
@@ -104,8 +105,12 @@ class Effects:
             bool(layouts) and (types.dtype_of(ty), (*(types.static_extents(ty) or ()),)) in layouts
         )
 
+    def constant_bits(self, tensor: object) -> Hashable:
+        """Equal for constants with the same bits."""
+        return self._constants.of(tensor)
+
     def constant_key(self, tensor: object) -> Hashable:
-        """Equal for constants with the same bits, unless a write may come to part them."""
+        """The same, unless a write may come to part them."""
         number = self._constants.of(tensor)
         return ("written", handle(tensor)) if number in self._written_constants else number
 
@@ -115,7 +120,7 @@ class Effects:
         if node.kind is IF:
             reads += self._program.graph_of(node).captures(node)
         if self._written_constants and (
-            node.kind is IF or self.calls.invocation(node).callee.function
+            node.kind is IF or (node.kind is CALL and self.calls.invocation(node).callee.function)
         ):
             reads.append(Root.OUTSIDE)  # the body may hold one of them
         return reads

@@ -25,6 +25,7 @@ class Reason(enum.Enum):
     # Something else in the program could tell the two values apart.
     OPERAND_WRITTEN = "operand_written"
     RESULT_WRITTEN = "result_written"
+    CONSTANT_WRITTEN = "constant_written"
     KILLED = "killed"
 
     # The earlier variable cannot, or should not, take the later one's place.

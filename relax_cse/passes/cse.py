@@ -27,6 +27,7 @@ from relax_cse.ir.walk import ScopedWalk, in_same_function, in_scope, is_reusabl
 from relax_cse.ir.write import write
 from relax_cse.passes import decisions
 from relax_cse.passes.arguments import names
+from relax_cse.passes.lookalikes import with_lookalikes
 
 NAME = "relax_cse.EliminateCommonSubexpr"
 
@@ -68,7 +69,7 @@ def _eliminate(program: Program, call_only: bool, exempt: frozenset[str]) -> tvm
         edits = Edits(graph)
         eliminator = Eliminator(edits, effects, call_only)
         eliminator.run()
-        decisions.publish(name, eliminator.verdicts)
+        decisions.publish(name, with_lookalikes(eliminator.verdicts, edits, effects, call_only))
         if edits.survivors:
             rewritten[program.mod.get_global_var(name)] = write(edits)
             count += len(edits.survivors)

@@ -21,6 +21,7 @@ _WHY = {
     Reason.EXEMPT: "{subject} is exempt",
     Reason.OPERAND_WRITTEN: "{subject} may be overwritten in between by {culprit}",
     Reason.RESULT_WRITTEN: "{subject} may be overwritten in place by {culprit}",
+    Reason.CONSTANT_WRITTEN: "{subject} holds or reads a constant that may be written in place",
     Reason.KILLED: "{subject} may be freed by {culprit}",
     Reason.OUT_OF_SCOPE: "{subject} is not in scope where it would be needed",
     Reason.TYPE: "the type of {subject} does not say all that is needed",

@@ -1,0 +1,34 @@
+"""Gives a reason to the bindings that would be twins, were it not for a write to a constant.
+
+Such a constant equals only itself, so `Twins` never pairs them, and nothing is there to refuse.
+"""
+
+from relax_cse.analysis.effects import Effects
+from relax_cse.analysis.reasons import Obstacle, Reason
+from relax_cse.analysis.twins import Twins
+from relax_cse.analysis.values import Values
+from relax_cse.ir.edits import Edits
+from relax_cse.ir.graph import CALL
+from relax_cse.passes.decisions import Verdict
+
+
+def with_lookalikes(
+    verdicts: list[Verdict], edits: Edits, effects: Effects, call_only: bool
+) -> list[Verdict]:
+    """`verdicts`, which led to `edits`, and a refusal for each such binding. It changes nothing."""
+    if not effects.writes_constants:
+        return verdicts
+    values = Values(edits.graph, effects.constant_bits)
+    twins, found = Twins(values), []
+    undecided = {
+        node
+        for node in edits.graph.backwards(edits.survivors.__contains__)
+        if node.binding is not None and (node.kind is CALL or not call_only)
+    } - {verdict[0] for verdict in verdicts}
+    for node in edits.graph.nodes:
+        leader = twins.add(node)
+        if node in edits.survivors:
+            values.equate(node, edits.survivors[node])
+        elif leader is not node and leader.binding is not None and node in undecided:
+            found.append((node, leader, Obstacle(Reason.CONSTANT_WRITTEN, node)))
+    return sorted([*verdicts, *found], key=lambda verdict: verdict[0].position)
