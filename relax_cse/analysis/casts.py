@@ -6,7 +6,9 @@ from typing import Any
 from tvm import relax
 
 from relax_cse.analysis import types
+from relax_cse.analysis.facts.table import CONVENTIONS
 from relax_cse.ir.ffi import handle
+from relax_cse.ir.graph import CALL, FIELD, IF, LITERAL, Node
 from relax_cse.ir.symbols import Mentions
 
 
@@ -22,6 +24,28 @@ def match(
         _match(pattern, ty, fresh, sizes) for pattern, ty in zip(patterns, given, strict=True)
     )
     return sizes if passes else None
+
+
+def loses_type(value: Node) -> bool:
+    """Whether `value` may come from a closure, whose result type TVM's lowering forgets.
+
+    No op can take it then, unless a cast has narrowed its type, so one that widens it first stays.
+    """
+    pending, seen = [value], set()
+    while pending:
+        if (node := pending.pop().maker) in seen:
+            continue
+        seen.add(node)
+        if node.kind is CALL and node.op is None:
+            if node.operands[0].maker.kind is not LITERAL:
+                return True
+        elif node.op in CONVENTIONS and CONVENTIONS[node.op].runs_closure:
+            return True
+        elif node.kind is FIELD:
+            pending += node.operands
+        elif node.kind is IF:
+            pending += [body.result.operands[0] for body in node.bodies]
+    return False
 
 
 def _match(pattern: Any, ty: Any, fresh: Collection[int], sizes: dict[int, Any]) -> bool:

@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Sequence
 
+import tvm
+
 from relax_cse.analysis import types
 from relax_cse.analysis.calls import Calls
 from relax_cse.analysis.facts import Work, lookup
@@ -23,6 +25,7 @@ class Outputs:
         self._weights: Counter[Node] = Counter()  # by root
         self._bases: dict[Node, Node] = {}
         self._returned: set[Node] = set()
+        self._taken: dict[Node, Node] = {}  # the storage that each has been let take
         # The tuple that is returned is no storage, so it does not join its fields.
         pending, seen = [function.bodies[0].result.operands[0]], Counter[Node]()
         while pending:
@@ -41,7 +44,12 @@ class Outputs:
     def share(self, node: Node, source: Node) -> bool:
         """Let `node` take the storage of `source`, unless a caller could tell."""
         node, source = node.maker, source.maker
-        if node not in self._returned or self._base(node) is self._base(source):
+        if node not in self._returned:  # but a later change may yet make it an output
+            self._taken[node] = source
+            if node in self._parent:
+                self._join(node, self._group(source))
+            return True
+        if self._base(node) is self._base(source):
             return True
         own, other = self._group(node), self._group(source)
         if self._weights[other] > (1 if find(self._parent, own) is other else 0):
@@ -76,7 +84,8 @@ class Outputs:
             sources = [each for each in self._calls.effect(node).shares if isinstance(each, Node)]
             if may_become_view(node):
                 sources += self._calls.may_view(node)
-        return [source.maker for source in sources]
+        taken = [self._taken[node]] if node in self._taken else []
+        return [source.maker for source in (*sources, *taken)]
 
     def _mark_returned(self, start: Node) -> None:
         pending = [start]
@@ -103,8 +112,10 @@ class Outputs:
             return 1
         if node.kind is TUPLE:  # a branch or a callee may return it, with each field an output
             return len(node.operands) - 1 if node.operands else 0
-        if node.kind is CALL:  # it may return a constant, or something that it has kept
-            return sum(not isinstance(each, Node) for each in self._calls.effect(node).shares)
+        if node.kind is CALL:  # it may return a constant, something it has kept, or a tuple
+            shares = self._calls.effect(node).shares
+            is_several = bool(shares) and type(node.ty) is tvm.ir.TupleType
+            return sum(not isinstance(each, Node) for each in shares) + is_several
         return 0
 
     def _join(self, one: Node, other: Node) -> None:

@@ -5,7 +5,7 @@ import enum
 from collections.abc import Hashable
 from typing import Any
 
-from relax_cse.analysis import types
+from relax_cse.analysis import casts, types
 from relax_cse.analysis.bodies import Outlines, body_key
 from relax_cse.analysis.facts import facts_of
 from relax_cse.analysis.keys import exact_key
@@ -103,7 +103,7 @@ class Twins:
         operand = self._values.source(node.operands[0])
         if node.kind is FIELD and operand.kind is TUPLE:
             self._values.equate(node, operand.operands[node.expr.index])
-        elif node.kind is CAST and self.fit(operand.ty, node.pattern):
+        elif node.kind is CAST and self._checks_nothing(node, operand):
             self._values.equate(node, operand)
         else:  # the same read of the same object, whether or not the two bindings merge
             self._rough[node] = leader.position
@@ -120,6 +120,10 @@ class Twins:
         ):
             first = self._first[key] = node
         return node if first is node else self._exact_leader(node, first)
+
+    def _checks_nothing(self, cast: Node, operand: Node) -> bool:
+        fit = self.fit(operand.ty, cast.pattern)
+        return fit is not None and not (fit is Fit.NARROWER and casts.loses_type(operand))
 
     def _leader(self, node: Node) -> Node:
         first = self._first.setdefault(self.rough_key(node), node)

@@ -1,6 +1,6 @@
 """The identities that involve no call: bindings that only name an existing object again."""
 
-from relax_cse.analysis import types
+from relax_cse.analysis import casts, types
 from relax_cse.analysis.effects import is_recomputed
 from relax_cse.analysis.outputs import may_become_view
 from relax_cse.ir.graph import ALIAS, CALL, CAST, FIELD, IF, TUPLE, Node
@@ -36,10 +36,9 @@ def _named_by(rewriter: Rewriter, node: Node) -> tuple[Node, Node] | None:
     kind = node.kind
     if kind is ALIAS:
         return rewriter.operand(node), node
-    if kind is CAST:  # if its type fits, it checks nothing
-        is_plain = node not in rewriter.graph.definitions
+    if kind is CAST:
         source = rewriter.operand(node)
-        return (source, node) if is_plain and types.can_stand_for(source.ty, node.pattern) else None
+        return (source, node) if _checks_nothing(rewriter, node, source) else None
     if kind is FIELD:
         whole = rewriter.operand(node).maker
         if whole.kind is TUPLE and in_same_function(whole, node):
@@ -53,6 +52,12 @@ def _named_by(rewriter: Rewriter, node: Node) -> tuple[Node, Node] | None:
         if len(results) == 1 and all(each in rewriter.edits.survivors for each in inner):
             return results.pop(), node
     return None
+
+
+def _checks_nothing(rewriter: Rewriter, cast: Node, source: Node) -> bool:
+    if cast in rewriter.graph.definitions or not types.can_stand_for(source.ty, cast.pattern):
+        return False
+    return types.are_identical(source.ty, cast.pattern) or not casts.loses_type(source)
 
 
 def _repacked(rewriter: Rewriter, node: Node) -> tuple[Node, Node] | None:

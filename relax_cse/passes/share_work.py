@@ -12,7 +12,7 @@ from relax_cse.analysis.cost import CHEAP
 from relax_cse.analysis.outputs import is_sure_view
 from relax_cse.analysis.reasons import Obstacle, Reason
 from relax_cse.ir.ffi import handle
-from relax_cse.ir.graph import ALIAS, CAST, REFERENCES, TUPLE, Node
+from relax_cse.ir.graph import ALIAS, CAST, FIELD, FUNCTION, LITERAL, REFERENCES, TUPLE, Node
 from relax_cse.ir.symbols import may_occur_in_types
 from relax_cse.ir.walk import in_scope, is_reusable_as_output
 from relax_cse.passes.cse import Eliminator
@@ -64,7 +64,7 @@ class _BoldEliminator(Eliminator):
         fresh = self._graph.definitions.get(cast, [])
         if not fresh or not all(self._can_rename(symbol, cast) for symbol in fresh):
             return
-        for known in (cast.operands[0], *earlier):
+        for known in earlier if casts.loses_type(cast.operands[0]) else (*cast.operands, *earlier):
             sizes = casts.match([cast.pattern], [known.ty], fresh) or {}
             if sizes and all(self._is_symbol(size) for size in sizes.values()):
                 for symbol, size in sizes.items():
@@ -111,7 +111,7 @@ def _reason_to_keep(
     rewriter: Rewriter, node: Node, survivor: Node, users: list[Node]
 ) -> Reason | None:
     if node.kind in REFERENCES:
-        return None
+        return None if _can_share_contents(rewriter, node, survivor) else Reason.OUTPUT
     source = survivor.maker if survivor.kind is ALIAS else survivor
     is_near = in_scope(survivor, node)
     if not is_near and is_sure_view(source):  # as an output of its block, it would be a copy
@@ -124,6 +124,27 @@ def _reason_to_keep(
     return Reason.OUTPUT if outputs and not outputs.share(node, survivor) else None
 
 
+def _can_share_contents(rewriter: Rewriter, node: Node, survivor: Node) -> bool:
+    """Two references may hold twins and not one object. Merging them merges those, pair by pair."""
+    outputs, captures = rewriter.outputs(node), rewriter.graph.captures
+    pending, seen = [(node, survivor)], set()
+    while outputs and pending:
+        own, other = pair = tuple(each.maker for each in pending.pop())
+        if own is other or own.kind is LITERAL or pair in seen:
+            continue
+        seen.add(pair)
+        if own.kind is FUNCTION:
+            held = {each.maker for each in captures(own)} - {each.maker for each in captures(other)}
+            if not all(each.kind is LITERAL for each in held):
+                return False
+        elif own.kind is other.kind in (TUPLE, FIELD):
+            if own.kind is TUPLE or outputs.is_returned(own):
+                pending += zip(own.operands, other.operands, strict=True)
+        elif not outputs.share(own, other):
+            return False
+    return True
+
+
 def _reads(user: Node, value: Node) -> bool:
     lists = [each.operands for each in user.operands if each.var is None]
     return any(value in operands for operands in (user.operands, *lists))
@@ -131,4 +152,5 @@ def _reads(user: Node, value: Node) -> bool:
 
 def _becomes_copy(rewriter: Rewriter, node: Node, survivor: Node, reason: Reason) -> bool:
     is_costly = rewriter.analysis.costs.work(node) not in CHEAP and node.pattern is None
-    return reason is Reason.OUTPUT and is_costly and rewriter.copy(node, survivor)
+    is_wanted = reason is Reason.OUTPUT and is_costly and not casts.loses_type(survivor)
+    return is_wanted and rewriter.copy(node, survivor)

@@ -82,3 +82,4 @@ class Convention(NamedTuple):
     fills_result: bool = False  # the result is allocated first, and passed after them
     in_place: bool = False  # its attributes list arguments that are written, and returned
     pure: bool = True
+    runs_closure: bool = False

@@ -16,8 +16,8 @@ CONVENTIONS = {
     "relax.call_pure_packed": Convention(),
     "relax.call_inplace_packed": Convention(in_place=True),
     "relax.call_py_func": Convention(in_tuple=True),
-    "relax.invoke_pure_closure": Convention(in_tuple=True),
-    "relax.invoke_closure": Convention(in_tuple=True, pure=False),
+    "relax.invoke_pure_closure": Convention(in_tuple=True, runs_closure=True),
+    "relax.invoke_closure": Convention(in_tuple=True, pure=False, runs_closure=True),
     "relax.call_builtin_with_ctx": Convention(in_tuple=True, pure=False),
     "relax.vm.call_tir_dyn": Convention(in_tuple=True, pure=False),
 }
