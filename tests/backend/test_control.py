@@ -6,11 +6,9 @@ import tvm
 from tvm import relax
 
 from relax_cse import build
-from relax_cse.ir.blocks import typed
 from tests.backend.programs import CONTROL, arguments, assert_close, expression, run
 from tests.conformance.test_conformance import CASES, load
 from tests.support.execute import execute, sample_inputs
-from tests.support.random_programs import random_module
 from tests.support.script import module
 
 
@@ -145,29 +143,3 @@ _SPECIAL = {"compare", "lowering", "before_build"}
 )
 def test_conformance(name):
     check_against_tvm(lambda: load(name))
-
-
-@pytest.mark.parametrize("seed", range(12))
-def test_random_programs(seed):
-    """With the plain build, since TVM alone cannot build all of these."""
-
-    def keep(tensor):
-        tensor.copyfrom(tensor.numpy() * 2)
-
-    tvm.register_global_func("keep", keep, override=True)
-    tvm.register_global_func("poke", lambda: None, override=True)
-    full = build(random_module(seed, effects=True))
-    plain = build(mod := random_module(seed, effects=True), optimize=False, schedule=False)
-    for arrays in sample_inputs(mod["main"]):
-        assert_close(run(full, arrays), run(plain, arrays))
-
-
-def test_branches_nest_deeper_than_python_recurses():
-    ty = relax.TensorType([4], "float32")
-    x, flag = relax.Var("x", ty), relax.Var("flag", relax.TensorType([], "bool"))
-    body = plain = typed(relax.SeqExpr([], x), ty)
-    for _ in range(300):
-        binding = relax.VarBinding(relax.Var("v", ty), typed(relax.If(flag, body, plain), ty))
-        body = typed(relax.SeqExpr([relax.BindingBlock([binding])], binding.var), ty)
-    mod = tvm.IRModule({"main": relax.Function([x, flag], body)})
-    assert build(mod, optimize=False, schedule=False).report.launches == 0

@@ -7,9 +7,9 @@ from tvm import relax
 from relax_cse import Reason
 from relax_cse.analysis import constants, terms, twins
 from tests.conformance.test_conformance import CASES, load
+from tests.differential.properties import CSE, Subject
 from tests.support import reference
 from tests.support.execute import expressions
-from tests.support.interpreter import outcomes
 from tests.support.random_programs import random_module
 from tests.support.script import apply
 
@@ -33,21 +33,13 @@ def test_merges_are_those_of_the_slow_reference():
     assert total > len(SEEDS)
 
 
-@pytest.mark.parametrize("call_only", [False, True])
-def test_results_keep_their_bits_among_writes(call_only):
+@pytest.mark.parametrize("name", [CSE, "Optimize"])
+def test_results_keep_their_bits_among_dense_writes(name):
     reasons = set()
-    for seed in SEEDS:
-        mod = random_module(seed + 1000 * call_only, effects=True)
-        result, decisions = apply(mod, call_only=call_only)
-        assert outcomes(result) == outcomes(mod), seed
+    for seed in SEEDS[:80]:
+        _, decisions = Subject(random_module(seed, effects=True)).check(name)
         reasons |= {each.reason for each in decisions}
     assert reasons >= {Reason.EQUAL, Reason.OPERAND_WRITTEN, Reason.RESULT_WRITTEN}
-
-
-def test_the_interpreter_catches_tvms_pass_out():
-    theirs = relax.transform.EliminateCommonSubexpr()
-    modules = (random_module(seed, effects=True) for seed in SEEDS)
-    assert any(outcomes(theirs(mod)) != outcomes(mod) for mod in modules)
 
 
 class _Colliding:

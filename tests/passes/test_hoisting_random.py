@@ -5,7 +5,7 @@ import random
 from tvm import relax
 
 import relax_cse
-from tests.support.interpreter import outcomes, shared_outputs
+from tests.differential.properties import Subject
 from tests.support.random_programs import FLAG, INC, TENSOR
 
 
@@ -16,7 +16,7 @@ class Nest:
         self.rng = random.Random(seed)
         self.recipe = self.rng.random()
         self.builder = relax.BlockBuilder()
-        self.inc = self.builder.add_func(INC, "inc")
+        self.inc = self.builder.add_func(INC, "bump")
         self.inputs = [relax.Var(name, TENSOR) for name in "xy"]
         self.flags = [relax.Var(name, FLAG) for name in "cd"]
 
@@ -24,7 +24,7 @@ class Nest:
         self.builder._begin_binding_block()
         result = relax.Tuple([self.builder.emit(self.choice(self.rng.randint(2, 4), self.inputs))])
         body = relax.SeqExpr([self.builder._end_block()], result)
-        main = relax.Function([*self.inputs, *self.flags], self.builder.normalize(body))
+        main = relax.Function([*self.flags, *self.inputs], self.builder.normalize(body))
         self.builder.add_func(main.with_attr("global_symbol", "main"), "main")
         return self.builder.get()
 
@@ -82,8 +82,7 @@ def check(seed):
     relax.analysis.well_formed(before)
     after = transform(before)
     relax.analysis.well_formed(after)
-    assert outcomes(after) == outcomes(before), seed
-    assert shared_outputs(after) <= shared_outputs(before), seed
+    Subject(before).check_behaviour("ShareWork", after)
     assert transform(after).same_as(after), seed
     return sum(len(block.bindings) for block in after["main"].body.blocks) - 1
 

@@ -1,6 +1,7 @@
-"""Seeded, well-formed modules that are rich in duplicates and near misses.
+"""Seeded modules in which every tensor is `float32[4]`, so that any value can stand anywhere.
 
-Every tensor is `float32[4]`, so any value can stand anywhere.
+They have few ops, which lets `reference.py` say exactly what should merge. For programs with every
+feature, see `tests/differential`.
 """
 
 import random
@@ -25,7 +26,7 @@ class _Generator:
     def __init__(self, rng, effects):
         self.rng, self.effects = rng, effects
         self.builder = relax.BlockBuilder()
-        self.inc = self.builder.add_func(INC, "inc")
+        self.inc = self.builder.add_func(INC, "bump")
         self.callees = []
         self.count = 0
         self.impure = False  # whether the function under construction is
@@ -40,7 +41,7 @@ class _Generator:
         flags = [self.var(FLAG), self.var(FLAG)]
         params = [self.var(TENSOR), self.var(TENSOR), *flags]
         body = self.body(params, depth=0, size=self.rng.randrange(8, 30), results=8)
-        main = relax.Function(params, body, is_pure=not self.effects)
+        main = relax.Function([*flags, *params[:2]], body, is_pure=not self.effects)
         self.builder.add_func(main.with_attr("global_symbol", "main"), "main")
         return self.builder.get()
 
@@ -139,4 +140,4 @@ class _Generator:
         name, args = self.rng.choice([("keep", [target]), ("poke", []), (None, [target])])
         if name is None:
             return relax.Call(self.inc, args)
-        return relax.Call(relax.ExternFunc(name), args, ty_args=[UNIT])
+        return relax.Call(relax.ExternFunc(f"differential.{name}"), args, ty_args=[UNIT])

@@ -1,0 +1,106 @@
+"""Each kind of check, and the seeded search that runs one on many programs."""
+
+import contextlib
+import random
+from collections import Counter
+from collections.abc import Callable
+from typing import NamedTuple
+
+import hypothesis
+import tvm_ffi
+from tvm import relax
+
+from tests.differential import builds, census, properties
+from tests.differential.child import Child
+from tests.differential.programs import AWKWARD, module_of, plans
+
+_CHILD = Child()
+
+
+def _interpreted(plan, mod, culprits):
+    """While a failure is being shrunk, only the pass that has failed is run."""
+    subject = properties.Subject(mod)
+    notes = {f"feature: {name}" for name in census.features(subject)}
+    lots = random.Random(repr(plan))
+    drawn = [name for name, (_, rarity) in properties.PASSES.items() if not lots.randrange(rarity)]
+    for name in culprits[:1] or drawn:
+        try:
+            fired = census.rules(subject, name, *subject.check(name))
+        except Exception:
+            culprits.append(name)
+            raise
+        notes |= {f"run: {name}", *(f"fired: {each}" for each in fired)}
+    return notes
+
+
+def _built(plan, *_):
+    return [*_CHILD.run(builds.against_tvm, plan), *_CHILD.run(builds.scheduled, plan)]
+
+
+def _staged(pipeline):
+    return lambda plan, *_: _CHILD.run(builds.after_each_stage, plan, pipeline)
+
+
+class Suite(NamedTuple):
+    plans: hypothesis.strategies.SearchStrategy
+    check: Callable  # of a plan, its module and what has failed so far. It returns notes to count.
+    batch: int  # how many programs one search of the long mode tries
+
+
+SUITES = {
+    "interpreted": Suite(plans(), _interpreted, 500),
+    "built": Suite(plans(parts=2), _built, 25),
+    "awkward sizes": Suite(plans(("pure", "effects", "dataflow"), AWKWARD, parts=2), _built, 25),
+    "default pipeline": Suite(plans(parts=2), _staged("default"), 10),
+    "fusing pipeline": Suite(plans(("dataflow", "effects"), parts=2), _staged("fusing"), 10),
+    "in place": Suite(plans(("dataflow", "effects")), _staged("in place"), 25),
+    "gradient": Suite(plans(("smooth",), parts=2), _staged("gradient"), 25),
+}
+
+
+def search(name, count, seed, shrink=True):
+    """Check `count` distinct programs, and return the notes on each by its hash.
+
+    Raises AssertionError, with the smallest failing program that Hypothesis can find.
+    """
+    suite, passed = SUITES[name], {}
+
+    @hypothesis.seed(seed)
+    @hypothesis.settings(
+        max_examples=3 * count + 100,
+        database=None,
+        deadline=None,
+        phases=[hypothesis.Phase.generate] + [hypothesis.Phase.shrink] * shrink,
+        report_multiple_bugs=False,
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+    @hypothesis.given(suite.plans)
+    def holds(plan):
+        if len(passed) >= count and not failures:
+            raise _Enough
+        mod = module_of(plan)
+        relax.analysis.well_formed(mod)
+        digest = tvm_ffi.structural_hash(mod)
+        if digest not in passed:
+            try:
+                passed[digest] = Counter(suite.check(plan, mod, failures))
+            except Exception:
+                failures.append(None)
+                hypothesis.note(mod.script(show_meta=True))
+                raise
+
+    failures = []
+    with contextlib.suppress(_Enough):
+        holds()
+    return passed
+
+
+def total(passed):
+    counts = Counter()
+    for notes in passed.values():
+        counts.update(notes)
+    return counts
+
+
+class _Enough(BaseException):
+    """Ends a search at once, where an `Exception` would be shrunk."""

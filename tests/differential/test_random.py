@@ -1,0 +1,47 @@
+"""The seeded part of the differential tests. `python -m tests.differential` runs many more."""
+
+import pytest
+from tvm import relax
+
+from tests.differential import census, properties
+from tests.differential.programs import plans
+from tests.differential.suites import SUITES, search, total
+
+SEED = 0
+
+
+def test_interpreted():
+    counts = total(search("interpreted", 300, SEED))
+    assert not [name for name in census.FEATURES if not counts[f"feature: {name}"]]
+    common = [name for name, (_, rarity) in properties.PASSES.items() if rarity <= 4]
+    assert not [name for name in common if not counts[f"fired: {name}"]]
+
+
+@pytest.mark.parametrize("suite", ["built", "awkward sizes"])
+def test_built(suite):
+    counts = total(search(suite, 6, SEED))
+    assert counts["the oracle agrees with TVM"] >= 4
+    assert counts["`build` agrees"] == 6
+
+
+@pytest.mark.parametrize(
+    ("suite", "count", "stages"),
+    [
+        ("default pipeline", 4, "LegalizeOps CallTIRRewrite KillAfterLastUse VMShapeLower"),
+        ("fusing pipeline", 4, "AnnotateTIROpPattern FuseOps FuseTIR"),
+        ("in place", 8, "DataflowUseInplaceCalls"),
+        ("gradient", 4, "Gradient DataflowUseInplaceCalls"),
+    ],
+)
+def test_after_each_stage(suite, count, stages):
+    counts = total(search(suite, count, SEED))
+    assert not [stage for stage in stages.split() if not counts[f"after {stage}"]]
+
+
+def test_the_search_catches_tvms_pass_out(monkeypatch):
+    theirs = relax.transform.EliminateCommonSubexpr()
+    monkeypatch.setattr(properties, "PASSES", {"TVM's": (theirs, 1)})
+    monkeypatch.setattr(properties, "_MAY_SHARE_OUTPUTS", {"TVM's"})
+    monkeypatch.setitem(SUITES, "effects", SUITES["interpreted"]._replace(plans=plans(["effects"])))
+    with pytest.raises(AssertionError, match=r"TVM's: .*(event|killed)"):
+        search("effects", 300, SEED, shrink=False)

@@ -1,0 +1,202 @@
+"""The smallest program for each kind of fault that random programs have found."""
+
+import numpy as np
+import pytest
+import tvm
+from tvm import relax
+
+from relax_cse import EliminateIdentities, Optimize, Reason, ShareWork, build
+from tests.differential.properties import Subject
+from tests.support.execute import run_passes
+from tests.support.rewrites import assert_same_bits, expect, expect_kept, run
+from tests.support.script import check_kept, module
+
+
+def holds(source, *names):
+    subject = Subject(module(source))
+    return [subject.check(name)[0] for name in (*names, "Optimize")]
+
+
+REFERENCES = [
+    'R.match_cast({0}, R.Tensor((size,), "float32"))',
+    "({0}, x)",
+    "(({0},), x)",
+    "R.split({0}, 2)",
+]
+
+
+@pytest.mark.parametrize("reference", REFERENCES)
+def test_outputs_that_only_refer_to_twins_stay_apart(reference):
+    field = "[0]" * reference.startswith("R.split")
+    holds(
+        f"""
+        def main(x: V):
+            size = T.int64()
+            a = R.sqrt(x)
+            s = {reference.format("a")}
+            p = s{field}
+            b = R.sqrt(x)
+            t = {reference.format("b")}
+            q = t{field}
+            return (a, p, q)
+        """,
+        "ShareWork",
+    )
+
+
+def test_closures_that_return_twins_stay_apart():
+    holds(
+        """
+        def main(x: V, y: V):
+            a = R.sqrt(x)
+            def f(p: V) -> V:
+                return a
+            b = R.sqrt(x)
+            def g(q: V) -> V:
+                return b
+            return (f(x), g(R.abs(y)))
+        """,
+        "ShareWork",
+    )
+
+
+def test_references_to_twins_merge_if_they_are_no_outputs():
+    expect(
+        ShareWork(),
+        """
+        def main(x: V):
+            a = R.sqrt(x)
+            s = (a, x)
+            b = R.sqrt(x)  #-
+            t = (b, x)  #-
+            return R.add(s[0], t[1])  #> return R.add(s[0], s[1])
+        """,
+    )
+
+
+def test_twins_that_a_callee_returns_in_one_tuple_stay_apart():
+    holds(
+        """
+        @R.function(private=True)
+        def swap(p: V, q: V):
+            return (q, p)
+        def main(x: V):
+            a = R.sqrt(x)
+            b = R.sqrt(x)
+            return Module.swap(a, b)
+        """,
+        "ShareWork",
+    )
+
+
+def test_a_value_that_has_become_a_view_does_not_then_become_an_output():
+    holds(
+        """
+        def main(x: M):
+            with R.dataflow():
+                view = R.flatten(x)
+                copy = R.flatten(view)
+                R.output(copy)
+            output = R.flatten(copy)
+            return output
+        """,
+        "EliminateIdentities",
+    )
+
+
+def test_an_if_and_work_inside_it_are_hoisted_together():
+    inner = """
+                if d:
+                    {0} = R.sqrt(x)
+                else:
+                    {1} = R.sqrt(x)
+                    {0} = R.abs({1})"""
+    source = f"""
+        def main(c: FLAG, d: FLAG, x: V):
+            if c:{inner.format("a", "p")}
+                r = R.negative(a)
+            else:{inner.format("b", "q")}
+                r = R.square(b)
+            return r
+    """
+    for result in holds(source, "ShareWork"):
+        assert result.script().count("R.sqrt") == 1
+
+
+def test_a_constant_is_weighed_for_hoisting_where_another_is_written():
+    source = """
+        def main(c: FLAG, x: V):
+            k = R.const([1, 2, 3, 4], "float32")
+            w = bump(k)
+            if c:
+                a = R.const(2.0)
+                r = R.add(x, a)
+            else:
+                b = R.const(2.0)
+                r = R.multiply(x, b)
+            return (r, w)
+    """
+    expect_kept(ShareWork(), source, Reason.OUT_OF_SCOPE)
+
+
+def test_a_written_constant_is_given_as_the_reason():
+    source = """
+        def main(x: V):
+            k = R.const([1, 2, 3, 4], "float32")
+            a = R.add(x, R.const([1, 2, 3, 4], "float32"))
+            j = R.const([1, 2, 3, 4], "float32")
+            b = R.add(x, R.const([1, 2, 3, 4], "float32"))
+            w = bump(j)
+            return (k, a, b, w)
+    """
+    decisions = check_kept(source, Reason.CONSTANT_WRITTEN, Reason.CONSTANT_WRITTEN)
+    assert [(each.variable, each.twin) for each in decisions] == [("j", "k"), ("b", "a")]
+    check_kept(source, Reason.CONSTANT_WRITTEN, call_only=True)
+
+
+CLOSURE = """
+    def main(x: V):
+        a = R.sqrt(x)
+        def f(p: V) -> V:
+            return a
+        b = f(x)
+        {}
+"""
+
+
+@pytest.mark.parametrize("is_lifted", [False, True])
+@pytest.mark.parametrize(
+    "rest",
+    [
+        "c = f(x); return (b, c)",
+        "c = R.match_cast(b, VAGUE); d = R.match_cast(c, V); return R.abs(d)",
+        "e = R.match_cast(b, V); c = R.match_cast(b, VAGUE); d = R.match_cast(c, V); "
+        "return (e, R.abs(d))",
+    ],
+)
+def test_tvm_can_still_build_what_uses_the_result_of_a_closure(rest, is_lifted):
+    mod = run_passes(module(CLOSURE.format(rest)), ["LambdaLift"] * is_lifted)
+    assert_same_bits(mod, run(Optimize(), mod)[0])
+
+
+def test_a_widening_cast_of_any_other_result_goes():
+    expect(
+        EliminateIdentities(),
+        """
+        def main(x: V):
+            b = R.sqrt(x)
+            c = R.match_cast(b, VAGUE)  #-
+            d = R.match_cast(c, V)  #-
+            return R.abs(d)  #> return R.abs(b)
+        """,
+    )
+
+
+def test_build_takes_a_negative_axis_in_a_slice_of_symbolic_size():
+    mod = module("""
+        def main(x: R.Tensor((3, n), "float32")):
+            return R.strided_slice(x, [-2], [1], [3])
+    """)
+    x = np.arange(6, dtype="float32").reshape(3, 2)
+    result = relax.VirtualMachine(build(mod), tvm.cpu())["main"](tvm.runtime.tensor(x))
+    np.testing.assert_array_equal(result.numpy(), x[1:])
