@@ -6,7 +6,8 @@ from tvm.target import Target
 
 from relax_cse.backend import cpu, gpu, targets
 from relax_cse.backend.build_report import KernelReport, failure
-from relax_cse.backend.stages import irregularity
+from relax_cse.backend.seams import with_seams
+from relax_cse.backend.stages import irregularity, is_regular
 from relax_cse.ir.ffi import collect
 
 _Scheduled = tuple[tirx.PrimFunc, list[str], str]  # the kernel, its rules, and a note
@@ -21,6 +22,8 @@ def schedule_kernels(
         if isinstance(kernel, tirx.PrimFunc):
             own_target = kernel.attrs.get("target", target)
             with own_target:
+                if enabled and is_regular(kernel) and not kernel.attrs.get("tirx.is_scheduled"):
+                    kernel = with_seams(kernel)
                 scheduled, rules, note = _schedule(kernel, own_target, enabled)
             result[var] = scheduled.with_attr("tirx.is_scheduled", True) if rules else kernel
             reports.append(KernelReport(str(var.name_hint), tuple(rules), note))

@@ -46,6 +46,8 @@ def _chains(rewriter: Rewriter) -> list[list[Node]]:
         is_elementwise = work(node) is Work.ELEMENTWISE
         if not (is_elementwise or _is_head(node)) or not _is_plainly_typed(node):
             continue
+        if facts_of(node.op).cancels and node.operands[0] is node.operands[1]:
+            continue  # TVM would take `x - x` for zero, which it is not for a NaN
         joined: list[Node] = []
         for operand in dict.fromkeys(node.operands) if is_elementwise else ():
             if operand in chains and _can_extend(rewriter, joined, chains[operand], node):

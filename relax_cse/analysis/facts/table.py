@@ -178,6 +178,7 @@ _mark("relax.", "ceil floor round trunc", is_idempotent=True, keeps_integers=Tru
 _mark("relax.", "bitwise_and maximum minimum", keeps_equals=True)
 _mark("relax.", f"{_RESHAPES} broadcast_to repeat tile", keeps_same_shape=True, spreads=0)
 _mark("relax.", "permute_dims", spreads=0)
+_mark("relax.", "equal not_equal subtract", cancels=True)
 _mark("relax.", "full full_like", spreads=1)
 _mark("relax.", "zeros zeros_like", fill=0)
 _mark("relax.", "ones ones_like", fill=1)
