@@ -25,7 +25,7 @@ _UNSAFE = {"FoldConstant", "FuseOps"}
 PIPELINES = {
     "default": ([], []),
     "fusing": ([], _FUSING),
-    "in place": (["DataflowUseInplaceCalls"], []),
+    "inplace": (["DataflowUseInplaceCalls"], []),
     "gradient": (["Gradient", "DataflowUseInplaceCalls"], []),
 }
 

@@ -4,6 +4,8 @@ Random programs have few distinct kernels, so each is compiled only once in a pr
 machine then finds it among the global functions.
 """
 
+import contextlib
+
 import numpy as np
 import tvm
 import tvm_ffi
@@ -11,6 +13,7 @@ from tvm import relax
 
 from tests.differential.outcome import CheckFailed, Host, observe
 
+_PRINT = "relax.run.print"
 _compiled = {}
 
 
@@ -43,19 +46,28 @@ def link(lowered):
     return relax.vm_build._vmlink(builder, "llvm")
 
 
-def run(executable, arrays, calls=1):
-    """This replaces TVM's `print` for the rest of the process."""
-    host = Host()
+@contextlib.contextmanager
+def _registered(host):
+    original = tvm_ffi.get_global_func(_PRINT)
     for name, function in {
-        "relax.run.print": lambda _format, x: host.print(_view(x)),
+        _PRINT: lambda _format, x: host.print(_view(x)),
         "differential.keep": lambda x: host.keep(_view(x)),
         "differential.poke": host.poke,
         "differential.draw": lambda x: tvm.runtime.tensor(host.draw(_view(x))),
     }.items():
         tvm_ffi.register_global_func(name, function, override=True)
+    try:
+        yield
+    finally:
+        tvm_ffi.register_global_func(_PRINT, original, override=True)
+
+
+def run(executable, arrays, calls=1):
+    host = Host()
     tensors = {id(each): tvm.runtime.tensor(each) for each in arrays}
     given = [tensors[id(each)] for each in arrays]
-    main = relax.VirtualMachine(executable, tvm.cpu(), "naive")["main"]
+    with _registered(host):  # the machine looks its functions up at once
+        main = relax.VirtualMachine(executable, tvm.cpu(), "naive")["main"]
 
     def call():
         try:

@@ -1,7 +1,9 @@
 """Each kind of check, and the seeded search that runs one on many programs."""
 
 import contextlib
+import gc
 import random
+import traceback
 from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
@@ -44,17 +46,19 @@ def _staged(pipeline):
 class Suite(NamedTuple):
     plans: hypothesis.strategies.SearchStrategy
     check: Callable  # of a plan, its module and what has failed so far. It returns notes to count.
-    batch: int  # how many programs one search of the long mode tries
+    count: int  # how many programs the long mode tries
+    batch: int  # and how many in one search
 
 
+_ANY, _SHORT = ("pure", "effects", "dataflow"), 2
 SUITES = {
-    "interpreted": Suite(plans(), _interpreted, 500),
-    "built": Suite(plans(parts=2), _built, 25),
-    "awkward sizes": Suite(plans(("pure", "effects", "dataflow"), AWKWARD, parts=2), _built, 25),
-    "default pipeline": Suite(plans(parts=2), _staged("default"), 10),
-    "fusing pipeline": Suite(plans(("dataflow", "effects"), parts=2), _staged("fusing"), 10),
-    "in place": Suite(plans(("dataflow", "effects")), _staged("in place"), 25),
-    "gradient": Suite(plans(("smooth",), parts=2), _staged("gradient"), 25),
+    "built": Suite(plans(parts=_SHORT), _built, 500, 25),
+    "awkward": Suite(plans(_ANY, AWKWARD, _SHORT), _built, 500, 25),
+    "default": Suite(plans(parts=_SHORT), _staged("default"), 40, 10),
+    "fusing": Suite(plans(_ANY, parts=_SHORT), _staged("fusing"), 40, 10),
+    "inplace": Suite(plans(("dataflow", "effects")), _staged("inplace"), 100, 25),
+    "gradient": Suite(plans(("smooth",), parts=_SHORT), _staged("gradient"), 50, 25),
+    "interpreted": Suite(plans(), _interpreted, 50_000, 500),
 }
 
 
@@ -93,6 +97,15 @@ def search(name, count, seed, shrink=True):
     with contextlib.suppress(_Enough):
         holds()
     return passed
+
+
+def batch(name, seed):
+    """One search of the long mode: its notes, or else its failure in words."""
+    gc.freeze()  # or each collection would go through all that has been imported
+    try:
+        return search(name, SUITES[name].batch, seed)
+    except Exception:
+        return f"{name}, seed {seed}:\n{traceback.format_exc()}"
 
 
 def total(passed):

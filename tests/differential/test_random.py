@@ -17,7 +17,7 @@ def test_interpreted():
     assert not [name for name in common if not counts[f"fired: {name}"]]
 
 
-@pytest.mark.parametrize("suite", ["built", "awkward sizes"])
+@pytest.mark.parametrize("suite", ["built", "awkward"])
 def test_built(suite):
     counts = total(search(suite, 6, SEED))
     assert counts["the oracle agrees with TVM"] >= 4
@@ -27,9 +27,9 @@ def test_built(suite):
 @pytest.mark.parametrize(
     ("suite", "count", "stages"),
     [
-        ("default pipeline", 4, "LegalizeOps CallTIRRewrite KillAfterLastUse VMShapeLower"),
-        ("fusing pipeline", 4, "AnnotateTIROpPattern FuseOps FuseTIR"),
-        ("in place", 8, "DataflowUseInplaceCalls"),
+        ("default", 4, "LegalizeOps CallTIRRewrite KillAfterLastUse VMShapeLower"),
+        ("fusing", 4, "AnnotateTIROpPattern FuseOps FuseTIR"),
+        ("inplace", 8, "DataflowUseInplaceCalls"),
         ("gradient", 4, "Gradient DataflowUseInplaceCalls"),
     ],
 )

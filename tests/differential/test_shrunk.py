@@ -5,7 +5,10 @@ import pytest
 import tvm
 from tvm import relax
 
-from relax_cse import EliminateIdentities, Optimize, Reason, ShareWork, build
+from relax_cse import EliminateIdentities, FuseEpilogues, Optimize, Reason, ShareWork, build
+from tests.differential import machine
+from tests.differential.oracle import Oracle
+from tests.differential.outcome import difference
 from tests.differential.properties import Subject
 from tests.support.execute import run_passes
 from tests.support.rewrites import assert_same_bits, expect, expect_kept, run
@@ -200,3 +203,36 @@ def test_build_takes_a_negative_axis_in_a_slice_of_symbolic_size():
     x = np.arange(6, dtype="float32").reshape(3, 2)
     result = relax.VirtualMachine(build(mod), tvm.cpu())["main"](tvm.runtime.tensor(x))
     np.testing.assert_array_equal(result.numpy(), x[1:])
+
+
+SPECIAL = [np.array(each, "float32") for each in ([np.nan, np.inf, 1e8, -0.0], [1, 1, 1, -0.0])]
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        "R.multiply(x, R.zeros_like(y))",
+        "R.add(x, R.zeros_like(y))",
+        "R.divide(x, R.zeros_like(y))",
+        "R.multiply(x, R.astype(R.subtract(i, i), 'float32'))",
+        "R.subtract(R.add(x, y), x)",
+        "R.abs(R.subtract(x, x))",
+        "R.subtract(R.abs(x), R.abs(x))",
+        "R.where(R.equal(x, x), x, y)",
+        "R.logical_not(R.less(x, y))",
+        "R.logical_not(R.equal(x, y))",
+        "R.logical_or(R.less(x, y), R.less_equal(y, x))",
+    ],
+)
+def test_fused_ops_are_not_simplified_as_if_on_real_numbers(value):
+    mod = module(f"""
+        def main(x: V, y: V, i: INTS):
+            with R.dataflow():
+                r = {value}
+                R.output(r)
+            return r
+    """)
+    arrays = [*SPECIAL, np.arange(4, dtype="int32")]
+    expected = Oracle(mod).run(arrays)
+    for executable in build(mod), tvm.compile(FuseEpilogues()(mod), "llvm"):
+        assert difference(expected, machine.run(executable, arrays)) is None

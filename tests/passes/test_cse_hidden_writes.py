@@ -104,7 +104,7 @@ def test_result_of_an_in_place_call_is_its_target():
 
 
 def test_custom_op_that_is_marked_impure_may_write():
-    tvm.ir.register_op_attr(name := "relax.test.impure", "FPurity", False)
+    tvm.ir.register_op_attr(name := "test.impure", "FPurity", False)
     tvm.ir.register_op_attr(name, "FInferType", lambda call, _: call.args[0].ty)
     builder, x = relax.BlockBuilder(), relax.Var("x", relax.TensorType([4], "float32"))
     with builder.function("main", [x], pure=False):

@@ -256,7 +256,8 @@ def test_views_on_one_storage_overlap():
 
 
 def test_written_constant_is_not_its_equal():
-    check_kept("""
+    check_kept(
+        """
         @R.function(pure=False)
         def main():
             k = R.const([1, 2, 3, 4], "float32")
@@ -265,7 +266,10 @@ def test_written_constant_is_not_its_equal():
             b = R.exp(h)
             Module.inc(h)
             return (a, b)
-    """)
+    """,
+        Reason.CONSTANT_WRITTEN,
+        Reason.CONSTANT_WRITTEN,
+    )
 
 
 def test_writing_one_constant_leaves_the_others_constant():
