@@ -159,6 +159,12 @@ def test_local_functions_that_differ_in_their_heads(other):
     )
 
 
+def test_widening_cast_of_a_closures_result_is_not_seen_through():
+    casts = "e = R.match_cast(h, V); a = R.match_cast(h, VAGUE); b = R.match_cast(a, V)"
+    closure = function("f()", "return R.exp(x)")
+    assert_unchanged(PASS, program(closure, "h = f()", casts, "return (e, R.abs(b))"))
+
+
 def test_sealed_closure_keeps_the_names_that_it_has():
     closure = function("f()", 'R.func_attr({"Composite": "demo"})', "return R.subtract(a, b)")
     mod = program("a = R.exp(x); b = R.exp(x)", closure, "return f()")

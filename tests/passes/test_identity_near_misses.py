@@ -112,6 +112,21 @@ def test_binding_stays(name):
     assert_unchanged(PASS, program(*STAYS[name]))
 
 
+@pytest.mark.parametrize(
+    "lines",
+    [
+        "e = f()[0]",
+        "h = f()\n" + branches("e = h[0]", "e = y"),
+        "e = R.invoke_pure_closure(anything, (), ty_args=V)",
+    ],
+    ids=["field", "if", "invoked"],
+)
+def test_widening_cast_of_what_comes_from_a_closure_stays(lines):
+    closure = function("f()", "return (R.exp(x),)")
+    casts = "a = R.match_cast(e, VAGUE); b = R.match_cast(a, V); return R.abs(b)"
+    assert count_after(PASS, program(closure, lines, casts), "R.match_cast") == 2
+
+
 CHAINS = {
     "to an unknown shape": ["return R.sum(R.reshape(R.flatten(w), dims))"],
     "from an unknown shape": ["return R.sum(R.reshape(R.reshape(v, (2, 2)), (4,)))"],

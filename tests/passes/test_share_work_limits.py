@@ -35,6 +35,11 @@ STAYS = {
         function("f()", f"return {ONES}"),
         "return f()",
     ],
+    "a cast gives a closure's result the type that lowering forgets": [
+        function("f(q: sized(j)) -> sized(j)", "return R.exp(q)"),
+        f"h = f(s); {CAST.format('h')}",
+        "return R.sum(e)",
+    ],
     "a closure would capture the size": [
         'q = R.prim_value(p + 1); h = R.zeros((q,), "float32")',
         function("f()", CAST.format("h"), f"return {ONES}"),
