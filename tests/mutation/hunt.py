@@ -42,6 +42,7 @@ def _baseline(items, checks):
         for item, outcome in zip(items, outcomes, strict=False):
             if outcome.failure:
                 print(f"left out, as it fails with no mutant: {item.nodeid}")
+                print(f"{'':13}{_last_error(outcome.failure)}")
             else:
                 passed[item] = outcome._replace(seen={*outcome.seen})
         items = items[len(outcomes) :]

@@ -2,6 +2,7 @@
 
 import ast
 import collections
+import contextlib
 import copy
 import functools
 import gc
@@ -45,8 +46,10 @@ def watch(checks, seen):
 
     def probe(index, value=None):
         matters = _MATTERS.get(checks[index].new)
-        if matters is None or matters(value):
-            seen.add(index)
+        with contextlib.suppress(ValueError):  # a scalar expression of TVM's has no truth value
+            if matters and not matters(value):
+                return value
+        seen.add(index)
         return value
 
     def probed(index, node):
