@@ -60,6 +60,16 @@ class Calls:
         # What each Relax function does, in terms of its parameters and captures.
         self.summaries: dict[Node, Effect] = {}
 
+    @functools.cached_property
+    def may_be_legalised(self) -> bool:
+        """Whether no op still needs a kernel. A new one would get none, and a reshape is a view."""
+        return not any(
+            needs_kernel(node.op) and not node.scope.sealed
+            for graph in self._program.graphs.values()
+            if any(map(needs_kernel, graph.ops))
+            for node in graph.nodes
+        )
+
     def is_plain(self, op: str | None) -> bool:
         """Whether no call of `op` can write anything or need repeating."""
         facts = lookup(op) if op not in CONVENTIONS else None
@@ -132,6 +142,13 @@ class Calls:
             writes=[actual.get(place, place) for place in summary.writes],
             shares=[actual.get(place, place) for place in summary.shares],
         )
+
+
+def needs_kernel(op: str | None) -> bool:
+    """Whether `LegalizeOps` replaces `op`, and nothing else can run it."""
+    if not op or op == "relax.reshape":
+        return False
+    return tvm.ir.Op.get(op).get_attr("FLegalize") is not None
 
 
 def _fields(node: Node) -> list[Node]:

@@ -82,7 +82,8 @@ class Outputs:
             sources = [body.result.operands[0] for body in node.bodies]
         elif node.kind is CALL:
             sources = [each for each in self._calls.effect(node).shares if isinstance(each, Node)]
-            if may_become_view(node):
+            is_reshape = node.op == "relax.reshape"
+            if may_become_view(node) or (is_reshape and self._calls.may_be_legalised):
                 sources += self._calls.may_view(node)
         taken = [self._taken[node]] if node in self._taken else []
         return [source.maker for source in (*sources, *taken)]

@@ -8,6 +8,7 @@ from tvm.relax import transform
 from tvm.target import Target
 
 from relax_cse.analysis import types
+from relax_cse.analysis.calls import needs_kernel
 from relax_cse.backend import closures, kernel_fusion, targets, transposes, workarounds
 from relax_cse.backend.build_report import BuildReport, failure
 from relax_cse.backend.scheduling import schedule_kernels
@@ -63,18 +64,13 @@ def _check_legalised(mod: tvm.IRModule) -> None:
             )
     for var, function in blocks.relax_functions(mod):
         for binding in blocks.all_bindings(function):
-            if _needs_kernel(call := binding.value):
+            if needs_kernel(op_name(call := binding.value)):
                 given = ", ".join(str(arg.ty) for arg in call.args)
                 raise ValueError(
                     f"TVM has no kernel for {op_name(call)}({given}) -> {call.ty}, which is "
                     f"`{binding.var.name}` in `{var.name_hint}`. If a shape or dtype there is "
                     "unknown, state it with R.match_cast"
                 )
-
-
-def _needs_kernel(value: relax.Expr) -> bool:
-    is_op = op_name(value) not in ("", "relax.reshape")
-    return is_op and value.op.get_attr("FLegalize") is not None
 
 
 def _to_allocations(mod: tvm.IRModule) -> tvm.IRModule:

@@ -1,7 +1,7 @@
 """Keeps TVM's simplifier from looking across the stages of a kernel.
 
 It takes floats for real numbers. Once one stage is inlined into the next, it turns `(x + y) - x`
-into `y`, `x * 0` into 0, and `not x < y` into `y <= x`. So each value that crosses a seam is wrapped
+into `y`, `x * 0` into 0, and `not x < y` into `y <= x`. So a value that crosses a seam is wrapped
 in an op that the simplifier does not know, and that goes after its last run.
 """
 
@@ -43,11 +43,11 @@ def with_seams(kernel: tirx.PrimFunc) -> tirx.PrimFunc:
     def rewrite(block: s_tir.SBlock) -> s_tir.SBlock:
         stage, store = Stage(block), block.body
         # A copy hides nothing, and the rules for reductions match their loads.
-        if type(store) is tirx.BufferStore and not stage.reduced:
-            if type(store.value) is not tvm.ir.TensorLoad:
-                rules = [(tvm.ir.TensorLoad, crossing), *((cls, apart) for cls in _CANCELLING)]
-                body = tvm_ffi.structural_map(store, rules)
-                block = tvm_ffi.structural_map(block, (tirx.BufferStore, lambda _: body))
+        computes = type(store) is tirx.BufferStore and type(store.value) is not tvm.ir.TensorLoad
+        if computes and not stage.reduced:
+            rules = [(tvm.ir.TensorLoad, crossing), *((cls, apart) for cls in _CANCELLING)]
+            body = tvm_ffi.structural_map(store, rules)
+            block = tvm_ffi.structural_map(block, (tirx.BufferStore, lambda _: body))
         written.update(stage.outputs)
         return block
 

@@ -16,7 +16,7 @@ from relax_cse.ir.edits import Rewrite
 from relax_cse.ir.graph import ALIAS, TUPLE, Node
 from relax_cse.passes.arguments import count
 from relax_cse.passes.evaluation import Evaluator, Job, evaluate, evaluate_with_tvm, first_failure
-from relax_cse.passes.rewriting import Rewriter, Sweep, copying_op, make_pass
+from relax_cse.passes.rewriting import Rewriter, Sweep, make_pass
 
 MAX_GROWTH = 4 << 20
 _TINY = 256  # bytes. Such a constant takes less room than the call that it replaces.
@@ -114,7 +114,7 @@ class _Plan:
         if not self._is_output(node):
             return True
         is_costly = self._rewriter.analysis.costs.work(node) not in CHEAP and node.op is not None
-        return is_costly and copying_op(node.ty) is not None
+        return is_costly and self._rewriter.copying_op(node.ty) is not None
 
     def _is_output(self, node: Node) -> bool:
         """A constant lives on between calls, so a caller must not be handed one to write to."""
@@ -137,7 +137,7 @@ class _Plan:
     def _store(self, node: Node, constant: Any) -> None:
         def build(ty: Any) -> Any:
             if self._is_output(node):
-                return ffi.call_of(copying_op(ty) or "")(ty, constant, constant)
+                return ffi.call_of(self._rewriter.copying_op(ty) or "")(ty, constant, constant)
             return constant
 
         self._rewriter.edits.rewrites[node] = Rewrite((), build)

@@ -78,7 +78,7 @@ class _Chains:
             and types.can_stand_for(source.ty, node.ty)
         ):
             rewriter.forward(node, source, reader)
-        elif (build := _spelling(node, step)) and self._may_read(node, step):
+        elif (build := self._spelling(node, step)) and self._may_read(node, step):
             rewriter.edits.rewrites[node] = Rewrite([source], build)
             self._steps[node] = [step]
 
@@ -89,22 +89,22 @@ class _Chains:
         is_written = rewriter.effects.result_written(step.source, step.reader)
         return in_scope(step.source, node) and not is_written
 
-
-def _spelling(node: Node, step: _Step) -> Callable[..., Any] | None:
-    """How to make the one call, unless it would part kernels that the chain lets TVM fuse."""
-    if step.op == _PERMUTE:
-        return _like(relax.op.permute_dims, [*step.order], node)
-    if step.op == _RESHAPE and types.static_extents(node.ty) is None:
-        old, new = types.extents(step.source.ty) or [], types.extents(node.ty) or []
-        if added := _unit_axes(new, old):
-            return _like(relax.op.expand_dims, added, node)
-        if removed := _unit_axes(old, new):
-            return _like(relax.op.squeeze, removed, node)
-        if step.fuses:
-            return None
-    return _like(
-        relax.op.reshape if step.op == _RESHAPE else relax.op.broadcast_to, node.ty.shape, node
-    )
+    def _spelling(self, node: Node, step: _Step) -> Callable[..., Any] | None:
+        """How to make the one call, unless it would part kernels that the chain lets TVM fuse."""
+        if step.op == _PERMUTE:
+            return _like(relax.op.permute_dims, [*step.order], node)
+        is_symbolic = step.op == _RESHAPE and types.static_extents(node.ty) is None
+        if is_symbolic and not self._rewriter.effects.calls.may_be_legalised:
+            old, new = types.extents(step.source.ty) or [], types.extents(node.ty) or []
+            if added := _unit_axes(new, old):
+                return _like(relax.op.expand_dims, added, node)
+            if removed := _unit_axes(old, new):
+                return _like(relax.op.squeeze, removed, node)
+            if step.fuses:
+                return None
+        return _like(
+            relax.op.reshape if step.op == _RESHAPE else relax.op.broadcast_to, node.ty.shape, node
+        )
 
 
 def _like(make: Callable[..., Any], argument: Any, node: Node) -> Callable[..., Any]:

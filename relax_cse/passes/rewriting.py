@@ -93,24 +93,24 @@ class Rewriter:
 
     def copy(self, node: Node, source: Node) -> bool:
         """Make `node` a copy of `source`, if that can be written."""
-        op = copying_op(node.ty)
+        op = self.copying_op(node.ty)
         if op is not None:
             self.rewrite(node, op, [source, source])
         return op is not None
 
+    def copying_op(self, ty: Any) -> str | None:
+        """An op that gives a copy when both its operands are one tensor.
+
+        Relax has no op for a copy, and lowering turns any kernel that only copies into a view.
+        """
+        dtype = types.dtype_of(ty)
+        is_copyable = types.extents(ty) is not None and dtype in _COPYABLE
+        if not is_copyable or self.effects.calls.may_be_legalised:
+            return None
+        return "relax.logical_or" if dtype == "bool" else "relax.maximum"
+
     def rewrite(self, node: Node, op: str, operands: Sequence[Node], attrs: Any = None) -> None:
         self.edits.rewrites[node] = Rewrite(operands, ffi.call_of(op, attrs, node.expr.span))
-
-
-def copying_op(ty: Any) -> str | None:
-    """An op that gives a copy when both its operands are one tensor.
-
-    Relax has no op for a copy, and lowering turns any kernel that only copies into a view.
-    """
-    dtype = types.dtype_of(ty)
-    if types.extents(ty) is None or dtype not in _COPYABLE:
-        return None
-    return "relax.logical_or" if dtype == "bool" else "relax.maximum"
 
 
 _COPYABLE = frozenset(

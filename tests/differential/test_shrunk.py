@@ -10,7 +10,7 @@ from tests.differential import machine
 from tests.differential.oracle import Oracle
 from tests.differential.outcome import difference
 from tests.differential.properties import Subject
-from tests.support.execute import run_passes
+from tests.support.execute import lowering_for, run_passes
 from tests.support.rewrites import assert_same_bits, expect, expect_kept, run
 from tests.support.script import check_kept, module
 
@@ -193,6 +193,37 @@ def test_a_widening_cast_of_any_other_result_goes():
             return R.abs(d)  #> return R.abs(b)
         """,
     )
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "a = R.matmul(x, x); b = R.matmul(x, x)",
+        "k = R.const([[1.0, 2.0]]); a = R.nn.softmax(k); b = R.abs(x)",
+        "a = R.abs(x); v = R.reshape(a, (n * n,)); w = R.reshape(v, (n, n)); b = R.abs(w)",
+        "a = R.abs(x); v = R.reshape(x, (n * n,)); w = R.reshape(v, (1, n, n)); b = R.abs(w)",
+        "s = R.abs(x); t = R.abs(x); v = R.reshape(s, (n * n,)); w = R.flatten(t); a = v; b = w",
+    ],
+)
+@pytest.mark.parametrize("stage", ["RewriteDataflowReshape", "ToNonDataflow"])
+def test_a_legalised_module_gains_no_op_and_its_reshapes_are_views(body, stage):
+    mod = module(f"""
+        def main(x: R.Tensor((n, n), "float32")):
+            with R.dataflow():
+                {body}
+                R.output(a, b)
+            return (a, b)
+    """)
+    stages = lowering_for(mod)
+    cut = stages.index(stage) + 1
+    result, _ = run(Optimize(), run_passes(mod, stages[:cut]))
+    arrays = [np.eye(2, dtype="float32")]
+    old, new = (
+        machine.run(machine.link(lowered), arrays, calls=2)
+        for lowered in (run_passes(mod, stages), run_passes(result, stages[cut:]))
+    )
+    assert difference(old, new) is None
+    assert new.shared <= old.shared
 
 
 def test_build_takes_a_negative_axis_in_a_slice_of_symbolic_size():
