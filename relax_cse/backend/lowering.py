@@ -14,6 +14,7 @@ from relax_cse.backend.build_report import BuildReport, failure
 from relax_cse.backend.scheduling import schedule_kernels
 from relax_cse.ir import blocks
 from relax_cse.ir.ffi import op_name
+from relax_cse.passes.tvm_lock import BUILDING
 from relax_cse.pipeline.optimize import Optimize
 
 
@@ -22,7 +23,7 @@ def lower(
 ) -> tuple[tvm.IRModule, BuildReport]:
     if optimize is not False:
         mod = (Optimize() if optimize is True else optimize)(mod)
-    with target:
+    with BUILDING, target:
         mod = _to_kernels(mod, schedule)
         mod, notes = _fused(mod) if schedule else (mod, ())
         mod, kernels = schedule_kernels(mod, target, schedule)

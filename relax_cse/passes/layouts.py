@@ -102,9 +102,9 @@ class _Chains:
                 return _like(relax.op.squeeze, removed, node)
             if step.fuses:
                 return None
-        return _like(
-            relax.op.reshape if step.op == _RESHAPE else relax.op.broadcast_to, node.ty.shape, node
-        )
+        # `relax.op.reshape` would read a size of 0 as "the operand's size here".
+        call, shape = ffi.call_of(step.op, span=node.expr.span), node.ty.shape
+        return lambda ty, source: call(ty, source, shape)
 
 
 def _like(make: Callable[..., Any], argument: Any, node: Node) -> Callable[..., Any]:

@@ -5,6 +5,7 @@ a module, so a failing plan shrinks well. A move that has a body takes the next 
 """
 
 import contextlib
+import operator
 from collections import deque
 from typing import NamedTuple
 
@@ -41,15 +42,15 @@ class Plan(NamedTuple):
     steps: list
 
 
-def plans(kinds=("pure", "effects", "effects"), sizes=_SMALL, parts=3):
+def plans(kinds=("pure", "effects", "effects"), sizes=_SMALL):
     choices = st.binary(min_size=12, max_size=12)
 
     def of_kind(kind):
         weighted = (word.partition("*") for word in KINDS[kind].split())
         moves = [name for name, _, weight in weighted for _ in range(int(weight or 1))]
-        # Hypothesis favours short lists, so several are joined.
-        part = st.lists(st.tuples(st.sampled_from(moves), choices), min_size=1, max_size=8)
-        steps = st.tuples(*[part] * parts).map(lambda parts: [s for each in parts for s in each])
+        # Hypothesis favours short lists, so two are joined.
+        part = st.lists(st.tuples(st.sampled_from(moves), choices), min_size=1, max_size=10)
+        steps = st.builds(operator.add, part, part)
         size = st.sampled_from(sizes)
         return st.builds(Plan, st.just(kind), st.tuples(size, size), choices, steps)
 

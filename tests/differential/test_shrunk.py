@@ -5,7 +5,15 @@ import pytest
 import tvm
 from tvm import relax
 
-from relax_cse import EliminateIdentities, FuseEpilogues, Optimize, Reason, ShareWork, build
+from relax_cse import (
+    ElideLayouts,
+    EliminateIdentities,
+    FuseEpilogues,
+    Optimize,
+    Reason,
+    ShareWork,
+    build,
+)
 from tests.differential import machine
 from tests.differential.oracle import Oracle
 from tests.differential.outcome import difference
@@ -224,6 +232,16 @@ def test_a_legalised_module_gains_no_op_and_its_reshapes_are_views(body, stage):
     )
     assert difference(old, new) is None
     assert new.shared <= old.shared
+
+
+def test_a_chain_of_reshapes_may_end_in_a_size_of_zero():
+    mod = module("""
+        def main(x: R.Tensor((3, 0), "float32")):
+            flat = R.flatten(x)
+            return R.expand_dims(flat, 1)
+    """)
+    (binding,) = run(ElideLayouts(), mod)[0]["main"].body.blocks[0].bindings
+    assert [*map(int, binding.value.args[1].values)] == [0, 1]
 
 
 def test_build_takes_a_negative_axis_in_a_slice_of_symbolic_size():
