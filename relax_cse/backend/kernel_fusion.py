@@ -15,6 +15,7 @@ from tvm import relax, tirx
 
 from relax_cse.analysis.call_graph import callees_first
 from relax_cse.analysis.kernels import kernel_facts
+from relax_cse.analysis.types import extents
 from relax_cse.backend.stages import is_regular
 from relax_cse.ir import blocks
 from relax_cse.ir.ffi import collect, handle, op_name
@@ -117,7 +118,8 @@ class _Runs:
         op = op_name(value)
         if op == "relax.call_tir":
             kernel, inputs = value.args[:2]
-            return self._is_fusable(kernel.name_hint, len(inputs.ty.fields))
+            is_fusable = self._is_fusable(kernel.name_hint, len(inputs.ty.fields))
+            return is_fusable and not _is_more_general(self._source[kernel], value)
         return op == "relax.reshape"
 
     def _check_kernel(self, name: str, inputs: int) -> bool:
@@ -131,6 +133,16 @@ class _Runs:
             and all(position >= inputs for position in kernel_facts(kernel).writes)
             and not any(key in kernel.attrs for key in ("tirx.is_scheduled", "target"))
         )
+
+
+def _is_more_general(kernel: tirx.PrimFunc, call: relax.Call) -> bool:
+    """Whether it has a symbol for a size that is a number in `call`, and so in its neighbours."""
+    given = [*call.args[1].ty.fields, *getattr(call.ty, "fields", [call.ty])]
+    return any(
+        isinstance(actual, tirx.IntImm) and not isinstance(size, tirx.IntImm)
+        for param, ty in zip(kernel.params, given, strict=False)
+        for size, actual in zip(getattr(param.ty, "shape", ()), extents(ty) or (), strict=False)
+    )
 
 
 def _without_unused_kernels(mod: tvm.IRModule) -> tvm.IRModule:

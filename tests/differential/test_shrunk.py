@@ -254,6 +254,21 @@ def test_build_takes_a_negative_axis_in_a_slice_of_symbolic_size():
     np.testing.assert_array_equal(result.numpy(), x[1:])
 
 
+def test_a_kernel_for_any_size_does_not_keep_the_others_from_fusing():
+    mod = module("""
+        @T.prim_func(private=True, s_tir=True)
+        def double(A: T.Buffer((n,), "float32"), B: T.Buffer((n,), "float32")):
+            for i in range(n):
+                with T.sblock("b"):
+                    v = T.axis.spatial(n, i)
+                    B[v] = A[v] + A[v]
+        def main(x: V):
+            return R.call_tir(Module.double, (R.exp(R.negative(x)),), V)
+    """)
+    report = build(mod).report
+    assert (report.notes, report.launches) == ((), 2)
+
+
 SPECIAL = [np.array(each, "float32") for each in ([np.nan, np.inf, 1e8, -0.0], [1, 1, 1, -0.0])]
 
 
