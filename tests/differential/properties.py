@@ -82,7 +82,9 @@ class Subject:
         old, new = self.mod["main"], result["main"]
         assert [*old.params] == [*new.params], "the parameters changed"
         assert old.is_pure == new.is_pure, "the purity changed"
-        assert tvm_ffi.structural_equal([old.ret_ty, old.attrs], [new.ret_ty, new.attrs])
+        assert tvm_ffi.structural_equal([old.ret_ty, old.attrs], [new.ret_ty, new.attrs]), (
+            "the result type or the attributes changed"
+        )
         assert not any("global_symbol" in f.attrs for f in result.functions.values() if f != new)
 
     def _check_captures(self, result):

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import hypothesis
 import tvm_ffi
+from hypothesis.internal.conjecture import providers
 from tvm import relax
 
 from tests.differential import builds, census, properties
@@ -17,6 +18,9 @@ from tests.differential.child import Child
 from tests.differential.programs import AWKWARD, module_of, plans
 
 _CHILD = Child()
+# Hypothesis also draws numbers that it finds in the source of whatever has been imported. Then a
+# seed would give other programs after any edit, and under another order of tests.
+providers._get_local_constants = lambda: providers._local_constants
 
 
 def _interpreted(plan, mod, culprits):
