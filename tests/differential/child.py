@@ -6,6 +6,7 @@ import traceback
 
 from tests.differential.builds import OURS, THEIRS
 
+THEY_FAIL = "TVM alone fails"
 _PATIENCE = 300  # seconds, for one step
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload([__name__])
@@ -31,7 +32,7 @@ class Child:
                 notes.append(message)
         if message is not None and turn == OURS:
             raise message
-        return notes if message is None else [*notes, "TVM alone fails"]
+        return notes if message is None else [*notes, THEY_FAIL]
 
     def close(self):
         if self._process is not None:

@@ -14,7 +14,7 @@ from hypothesis.internal.conjecture import providers
 from tvm import relax
 
 from tests.differential import builds, census, properties
-from tests.differential.child import Child
+from tests.differential.child import THEY_FAIL, Child
 from tests.differential.programs import AWKWARD, module_of, plans
 
 _CHILD = Child()
@@ -40,7 +40,11 @@ def _interpreted(plan, mod, culprits):
 
 
 def _built(plan, *_):
-    return [*_CHILD.run(builds.against_tvm, plan), *_CHILD.run(builds.scheduled, plan)]
+    notes = _CHILD.run(builds.against_tvm, plan)
+    # TVM's last passes see through tuples, so a kill may end a field that the oracle keeps alive.
+    if THEY_FAIL in notes and any(move == "kill" for move, _ in plan.steps):
+        return notes
+    return [*notes, *_CHILD.run(builds.scheduled, plan)]
 
 
 def _staged(pipeline):
