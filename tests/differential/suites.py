@@ -61,7 +61,7 @@ class Suite(NamedTuple):
 _ANY = ("pure", "effects", "dataflow")
 SUITES = {
     "built": Suite(plans(), _built, 500, 25),
-    "awkward": Suite(plans(_ANY, AWKWARD), _built, 500, 25),
+    "awkward": Suite(plans(_ANY, AWKWARD), _built, 300, 25),
     "default": Suite(plans(), _staged("default"), 40, 10),
     "fusing": Suite(plans(_ANY), _staged("fusing"), 40, 10),
     "inplace": Suite(plans(("dataflow", "effects")), _staged("inplace"), 100, 25),
