@@ -132,6 +132,11 @@ def may_become_view(call: Node) -> bool:
 
 
 def is_sure_view(node: Node) -> bool:
+    """Lowering does not look for views inside a branch."""
+    return is_local_reshape(node) and node.scope.body is node.scope.function
+
+
+def is_local_reshape(node: Node) -> bool:
     facts = lookup(node.op)
     if not node.is_block_local or facts is None or facts.work is not Work.RESHAPE:
         return False

@@ -5,7 +5,7 @@ from collections import defaultdict
 from relax_cse.analysis import types
 from relax_cse.analysis.effects import is_recomputed
 from relax_cse.analysis.facts import lookup
-from relax_cse.analysis.outputs import is_sure_view
+from relax_cse.analysis.outputs import is_local_reshape
 from relax_cse.analysis.twins import Fit, Twins
 from relax_cse.analysis.values import Values
 from relax_cse.ir.graph import CALL, FUNCTION, IF, REFERENCES, Node, Scope
@@ -88,9 +88,17 @@ class _Hoister:
         # A guard may define a symbol that the node names, or be what keeps it from faulting.
         if guard is not None and guard.position < node.position and not self._is_harmless(node):
             return False
-        if not self._names_only_outer_symbols(node, owner):
+        if not self._names_only_outer_symbols(node, owner) or self._would_become_view(node):
             return False
         return not effects.result_written(node) and not effects.written_in_branch(node, branch)
+
+    def _would_become_view(self, node: Node) -> bool:
+        """A copy in a branch may be a view outside it, which an output must not turn into."""
+        if node.kind is not CALL or not node.is_block_local:
+            return False
+        outputs = self._rewriter.outputs(node)
+        is_output = outputs is not None and outputs.is_returned(node)
+        return is_output and bool(self._rewriter.effects.calls.may_view(node))
 
     def _inputs(self, node: Node) -> list[Node]:
         return [*_named_by(node), *(self._rewriter.graph.captures(node) if node.bodies else ())]
@@ -127,7 +135,7 @@ class _Hoister:
         chosen = {}
         for node, twin in reversed(pairs.items()):
             is_free = node.kind in REFERENCES or any(
-                is_sure_view(each) or costs.is_free_to_repeat(each, users.get(each, []))
+                is_local_reshape(each) or costs.is_free_to_repeat(each, users.get(each, []))
                 for each in (node, twin)
             )
             if not is_free or node in needed or twin in needed:

@@ -82,6 +82,6 @@ KEEPS_OTHER = {
 }  # fmt: skip
 KEEPS_SCALAR = {("multiply", 0, 0), ("multiply", 1, 0), ("divide", 0, 0)}
 
-# The ops that only move elements. If they leave them in order, a block's own result is a view.
+# The ops that only move elements. If they leave them in order, the result may be a view.
 MOVES = """reshape flatten expand_dims squeeze permute_dims broadcast_to strided_slice concat tile
 repeat nn.pad""".split()

@@ -33,6 +33,7 @@ class Oracle:
         self._mod = mod
         self._functions = {}
         self._constants = {}
+        self._in_branch = False  # of what is being translated. TVM makes no views there.
         self._host = self._watch = None
         self._main = self._global("main")
 
@@ -57,7 +58,7 @@ class Oracle:
 
     def _function(self, function):
         params = [(key(each), self._check(each.ty)) for each in function.params]
-        body = self._expr(function.body)
+        body = self._body(function.body, in_branch=False)
 
         def close(outer):
             captured = {var: list(register) for var, register in outer.items()}
@@ -94,7 +95,9 @@ class Oracle:
         check = self._check(binding.ty) if isinstance(binding, relax.MatchCast) else None
         source = _register_of(value)
         if isinstance(value, relax.Call):
-            compute = self._call(value, isinstance(binding.var, relax.DataflowVar))
+            compute = self._call(
+                value, type(binding.var) is relax.DataflowVar and not self._in_branch
+            )
         else:
             compute = self._expr(value)
         is_function = isinstance(value, relax.Function)
@@ -126,10 +129,9 @@ class Oracle:
         if cls is relax.TupleGetItem:
             whole, index = self._expr(expr.tuple_value), expr.index
             return lambda registers: whole(registers)[index]
-        if cls is relax.SeqExpr:
-            return self._sequence(expr)
         if cls is relax.If:
-            test, *branches = map(self._expr, (expr.cond, expr.false_branch, expr.true_branch))
+            test = self._expr(expr.cond)
+            branches = [self._body(each, True) for each in (expr.false_branch, expr.true_branch)]
             return lambda registers: branches[bool(test(registers))](dict(registers))
         if cls is relax.Function:
             return self._function(expr)
@@ -144,9 +146,10 @@ class Oracle:
         combine, a, b = _ARITHMETIC[cls], self._expr(expr.a), self._expr(expr.b)
         return lambda registers: combine(a(registers), b(registers))
 
-    def _sequence(self, seq):
+    def _body(self, seq, in_branch):
+        outer, self._in_branch = self._in_branch, in_branch
         steps = [self._binding(each) for block in seq.blocks for each in block.bindings]
-        result = self._expr(seq.body)
+        result, self._in_branch = self._expr(seq.body), outer
 
         def run(registers):
             for step in steps:
@@ -155,13 +158,13 @@ class Oracle:
 
         return run
 
-    def _call(self, call, is_local):
+    def _call(self, call, makes_views):
         args = list(call.args)
         name = call.op.name.removeprefix("relax.") if isinstance(call.op, tvm.ir.Op) else None
         if name == "memory.kill_tensor":
             return functools.partial(_kill, key(args[0]))
         if name in OPS:
-            apply = self._op(name, call, args, is_local)
+            apply = self._op(name, call, args, makes_views)
         elif name == "call_tir":
             apply = functools.partial(_call_kernel, str(call.ty.dtype.dtype))
             args.append(call.ty.shape)
@@ -173,7 +176,7 @@ class Oracle:
         operands = [*map(self._expr, args)]
         return lambda registers: apply(*[each(registers) for each in operands])
 
-    def _op(self, name, call, args, is_local):
+    def _op(self, name, call, args, makes_views):
         function, copied = _as_lowered(name, call, args)
 
         def apply(*given):
@@ -182,7 +185,7 @@ class Oracle:
             result = function(*given)
             if type(result) is tuple:
                 return tuple(np.array(each, order="C") for each in result)
-            if is_local and copied is not None:
+            if makes_views and copied is not None:
                 source = given[copied][0] if name == "concat" else given[copied]
                 if source.ndim and np.ndim(result):
                     return source.reshape(result.shape)

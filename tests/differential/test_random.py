@@ -1,6 +1,10 @@
-"""The seeded part of the differential tests. `python -m tests.differential` runs many more."""
+"""The seeded part of the differential tests. `python -m tests.differential` runs many more.
+
+Shrinking a build takes minutes, so that is left to the long mode, given the same seed.
+"""
 
 import pytest
+import tvm_ffi
 from tvm import relax
 
 from tests.differential import census, properties
@@ -11,7 +15,7 @@ SEED = 0
 
 
 def test_interpreted():
-    counts = total(search("interpreted", 300, SEED))
+    counts = total(search("interpreted", 400, SEED))
     assert not [name for name in census.FEATURES if not counts[f"feature: {name}"]]
     common = [name for name, (_, rarity) in properties.PASSES.items() if rarity <= 4]
     assert not [name for name in common if not counts[f"fired: {name}"]]
@@ -19,7 +23,7 @@ def test_interpreted():
 
 @pytest.mark.parametrize("suite", ["built", "awkward"])
 def test_built(suite):
-    counts = total(search(suite, 6, SEED))
+    counts = total(search(suite, 6, SEED, shrink=False))
     assert counts["the oracle agrees with TVM"] >= 4
     assert counts["`build` agrees"] == 6
 
@@ -28,18 +32,23 @@ def test_built(suite):
     ("suite", "count", "stages"),
     [
         ("default", 4, "LegalizeOps CallTIRRewrite KillAfterLastUse VMShapeLower"),
-        ("fusing", 4, "AnnotateTIROpPattern FuseOps FuseTIR"),
+        ("fusing", 6, "AnnotateTIROpPattern FuseOps FuseTIR"),
         ("inplace", 8, "DataflowUseInplaceCalls"),
         ("gradient", 4, "Gradient DataflowUseInplaceCalls"),
     ],
 )
 def test_after_each_stage(suite, count, stages):
-    counts = total(search(suite, count, SEED))
+    counts = total(search(suite, count, SEED, shrink=False))
     assert not [stage for stage in stages.split() if not counts[f"after {stage}"]]
 
 
 def test_the_search_catches_tvms_pass_out(monkeypatch):
-    theirs = relax.transform.EliminateCommonSubexpr()
+    once = relax.transform.EliminateCommonSubexpr()
+
+    def theirs(mod):  # run until it settles, since a second run of it may change the module
+        after = once(mod)
+        return mod if tvm_ffi.structural_equal(after, mod) else theirs(after)
+
     monkeypatch.setattr(properties, "PASSES", {"TVM's": (theirs, 1)})
     monkeypatch.setattr(properties, "_MAY_SHARE_OUTPUTS", {"TVM's"})
     monkeypatch.setitem(SUITES, "effects", SUITES["interpreted"]._replace(plans=plans(["effects"])))

@@ -115,6 +115,26 @@ def test_a_value_that_has_become_a_view_does_not_then_become_an_output():
     )
 
 
+def test_a_reshape_in_a_branch_is_a_copy_and_stays_one():
+    side = """
+                with R.dataflow():
+                    flat{0} = R.flatten(x)
+                    back{0} = R.reshape(flat{0}, (2, 3))
+                    r{0} = back{0}
+                    total{0} = R.sum(r{0})
+                    R.output(r{0}, total{0})
+                R.print(total{0})
+                r = r{0}"""
+    source = f"""
+        @R.function(pure=False)
+        def main(c: FLAG, x: M):
+            if c:{side.format(1)}
+            else:{side.format(2)}
+            return r
+    """
+    holds(source, "ElideLayouts", "ShareWork")
+
+
 def test_an_if_and_work_inside_it_are_hoisted_together():
     inner = """
                 if d:

@@ -1,7 +1,9 @@
 """Short TVMScript: the boilerplate that nearly every test module has, written once."""
 
+import inspect
 import re
 import textwrap
+from unittest import mock
 
 import tvm
 import tvm.script.parser.relax
@@ -54,7 +56,25 @@ def module(source):
     sizes = "" if re.search(r"\bn\b.* = T.int64", body) else 'n = TypeVar("n")\nm = TypeVar("m")\n'
     header = f"{sizes}@I.ir_module\nclass Module:\n"
     kernels = _KERNELS if re.search(r"Module\.(inc|twice)", body) else ""  # slow to parse
-    return tvm.script.from_source(header + textwrap.indent(f"{kernels}\n{body}\n", "    "))
+    with mock.patch.object(inspect, "getouterframes", _outer_frames):
+        return tvm.script.from_source(header + textwrap.indent(f"{kernels}\n{body}\n", "    "))
+
+
+def _outer_frames(frame, context=1):
+    """TVMScript asks for these at each `def`, and reads the source of only the nearest three.
+
+    Finding the source of all the others would take longer than the parsing.
+    """
+    frames = []
+    while frame:
+        code = frame.f_code
+        if len(frames) < 3 and not code.co_filename.startswith("<"):
+            place = inspect.getframeinfo(frame, context)
+        else:
+            place = code.co_filename, frame.f_lineno, code.co_name, None, None
+        frames.append(inspect.FrameInfo(frame, *place))
+        frame = frame.f_back
+    return frames
 
 
 def apply(mod, **options):
