@@ -136,7 +136,7 @@ def packed(b, dice):
 
 def show(b, dice):
     b.set_dataflow(False)
-    if dice.chance(0.15):
+    if dice.chance(0.4):
         b.effect(dice, op.assert_op(b.pick(dice, is_flag).var))
     else:
         b.effect(dice, op.print(b.pick(dice).var))

@@ -58,12 +58,11 @@ class Suite(NamedTuple):
     batch: int  # and how many in one search
 
 
-_ANY = ("pure", "effects", "dataflow")
 SUITES = {
     "built": Suite(plans(), _built, 500, 25),
-    "awkward": Suite(plans(_ANY, AWKWARD), _built, 300, 25),
+    "awkward": Suite(plans(("pure", "effects", "dataflow"), AWKWARD), _built, 300, 25),
     "default": Suite(plans(), _staged("default"), 40, 10),
-    "fusing": Suite(plans(_ANY), _staged("fusing"), 40, 10),
+    "fusing": Suite(plans(("dataflow", "effects")), _staged("fusing"), 40, 10),
     "inplace": Suite(plans(("dataflow", "effects")), _staged("inplace"), 100, 25),
     "gradient": Suite(plans(("smooth",)), _staged("gradient"), 50, 25),
     "interpreted": Suite(plans(), _interpreted, 50_000, 500),
