@@ -54,11 +54,12 @@ def against_tvm(plan):
     _check_passes(mod, lowering_for(mod), real)
 
 
-def scheduled(plan):
-    """`build` agrees with the program as it was written."""
+def scheduled(plan, may_refuse):
+    """`build` agrees with the program as it was written. It may refuse one that TVM does."""
     mod = module_of(plan)
-    yield OURS
+    yield THEIRS if may_refuse else OURS
     executable = relax_cse.build(machine.copy(mod), optimize=_PASSES["Optimize"])
+    yield OURS
     yield from (f"`build` falls back: {note[:70]}" for note in executable.report.notes)
     # Like the executable, these carry over what one run has written to a constant.
     oracle, watch = Oracle(mod), leeway.Schedules()

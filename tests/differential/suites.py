@@ -44,7 +44,8 @@ def _built(plan, *_):
     # TVM's last passes see through tuples, so a kill may end a field that the oracle keeps alive.
     if THEY_FAIL in notes and any(move == "kill" for move, _ in plan.steps):
         return notes
-    return [*notes, *_CHILD.run(builds.scheduled, plan)]
+    more = _CHILD.run(builds.scheduled, plan, THEY_FAIL in notes)
+    return [*notes, *("`build` fails too" if each == THEY_FAIL else each for each in more)]
 
 
 def _staged(pipeline):
