@@ -120,7 +120,8 @@ def test_a_reshape_in_a_branch_is_a_copy_and_stays_one():
                 with R.dataflow():
                     flat{0} = R.flatten(x)
                     back{0} = R.reshape(flat{0}, (2, 3))
-                    r{0} = back{0}
+                    pair{0} = (back{0}, x)
+                    r{0} = pair{0}[0]
                     total{0} = R.sum(r{0})
                     R.output(r{0}, total{0})
                 R.print(total{0})
