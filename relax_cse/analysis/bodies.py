@@ -45,11 +45,12 @@ class Outlines:
         lines = height = 0
         used: set[Node] = set()
         for child in children:
-            if child.bodies:
-                lines += self._known[child].lines
-                height = max(height, self._known[child].height)
-                used |= self._outer.pop(child)
+            used_within = self._outer.pop(child) if child.bodies else set()
             if _is_work(child, values):
+                if child.bodies:
+                    lines += self._known[child].lines
+                    height = max(height, self._known[child].height)
+                    used |= used_within
                 lines += 1
                 used.update(map(values.source, child.operands))
         outer = {each for each in used if each.position < start and _is_work(each, values)}
@@ -66,7 +67,16 @@ class _Listing:
     def __init__(self, owner: Node, values: Values) -> None:
         self._owner = owner
         self._values = values
-        self.steps = [*filter(self._has_line, values.graph.steps[owner.start : owner.position + 1])]
+        self.steps: list[Node | Boundary] = []
+        position = owner.position
+        while position >= owner.start:
+            step = values.graph.steps[position]
+            if self._has_line(step):
+                self.steps.append(step)
+            elif isinstance(step, Node) and step.bodies:  # it has merged, and its bodies go
+                position = step.start
+            position -= 1
+        self.steps.reverse()
         self._numbers: dict[Node, int] = {}
         self._symbols: dict[int, int] = {}
         # All are numbered first, since a recursive function is used before it is complete.

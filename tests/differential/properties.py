@@ -89,8 +89,9 @@ class Subject:
 
     def _check_captures(self, result):
         before = self._captures
-        for closure, names in (_captures(listing(result)) if before else {}).items():
-            assert names <= before[closure], f"a closure now captures {names - before[closure]}"
+        for closure, (names, carried) in (_captures(listing(result)) if before else {}).items():
+            gained = names - carried - set.union(*before[closure])
+            assert not gained, f"a closure now captures {gained}"
 
     @functools.cached_property
     def _captures(self):
@@ -131,11 +132,14 @@ def _variables(expr):
 
 
 def _captures(bindings):
-    """The outer variables and symbols of each closure, which is known by its first parameter."""
+    """What each closure captures, and the symbols that come along in the types of its variables.
+
+    A closure is known by its first parameter.
+    """
     found = {}
     for name, entry in bindings.items():
         if isinstance(closure := entry.value, relax.Function):
             free = [var for var in relax.analysis.free_vars(closure) if var.name != name]
-            named = [*free, *(var.ty for var in free), *relax.analysis.free_symbolic_vars(closure)]
-            found[closure.params[0].name] = set(_variables(named))
+            names = {var.name for var in (*free, *relax.analysis.free_symbolic_vars(closure))}
+            found[closure.params[0].name] = names, set(_variables([var.ty for var in free]))
     return found

@@ -1,6 +1,6 @@
 """The seeded part of the differential tests. `python -m tests.differential` runs many more.
 
-Shrinking a build takes minutes, so that is left to the long mode, given the same seed.
+Shrinking a build takes minutes, so that is left to the long mode.
 """
 
 import pytest

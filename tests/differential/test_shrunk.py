@@ -20,7 +20,7 @@ from tests.differential.outcome import difference
 from tests.differential.properties import Subject
 from tests.support.execute import lowering_for, run_passes
 from tests.support.rewrites import assert_same_bits, expect, expect_kept, run
-from tests.support.script import check_kept, module
+from tests.support.script import apply, check_kept, module
 
 
 def holds(source, *names):
@@ -134,6 +134,27 @@ def test_a_reshape_in_a_branch_is_a_copy_and_stays_one():
             return r
     """
     holds(source, "ElideLayouts", "ShareWork")
+
+
+def test_an_if_is_compared_without_the_bodies_of_those_that_merge_inside_it():
+    source = """
+        def main(c: FLAG, x: V):
+            if c:
+                a = x
+            else:
+                a = x
+            if c:
+                if c:
+                    inner = x
+                else:
+                    inner = x
+                b = x
+            else:
+                b = x
+            return b
+    """
+    _, decisions = apply(module(source))
+    assert [(each.variable, each.twin) for each in decisions] == [("b", "a")]
 
 
 def test_an_if_and_work_inside_it_are_hoisted_together():
