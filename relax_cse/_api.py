@@ -6,6 +6,7 @@ from relax_cse.analysis.reasons import Reason
 from relax_cse.backend.build import build
 from relax_cse.backend.build_report import BuildReport
 from relax_cse.backend.equivalence import Comparison, check_equivalent
+from relax_cse.frontend.loading import load
 from relax_cse.ir.read import MAX_NESTING
 from relax_cse.passes.cse import EliminateCommonSubexpr
 from relax_cse.passes.dead_code import EliminateDeadCode
@@ -49,6 +50,7 @@ __all__ = [
     "build",
     "check_equivalent",
     "declare",
+    "load",
     "optimize",
     "record_decisions",
 ]

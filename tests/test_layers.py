@@ -13,7 +13,7 @@ import relax_cse
 from relax_cse.cli import catalogue
 
 ROOT = pathlib.Path(__file__).parent.parent
-LAYERS = ["ir", "analysis", "passes", "pipeline", "backend", "cli"]
+LAYERS = ["ir", "analysis", "passes", "pipeline", "frontend", "backend", "cli"]
 PATHS = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
     for path in (ROOT / "relax_cse").rglob("*.py")

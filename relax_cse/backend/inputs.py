@@ -1,6 +1,7 @@
 """Seeded arguments for a function, as NumPy arrays and plain Python values."""
 
 import itertools
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from relax_cse.analysis.facts import facts_of
 from relax_cse.backend.indices import Use, indexed_extents
 from relax_cse.ir import blocks
 from relax_cse.ir.ffi import collect, handle, op_name
+from relax_cse.ir.program import SIZE_RANGES
 
 # The first symbolic size in each trial. Floats are of both signs, then positive, then negative,
 # which gets past a `log` and to both sides of most tests of the data. Then values are spread over
@@ -59,10 +61,11 @@ def _is_size(var: Any) -> bool:
 def _sizes(function: relax.Function, first: int, given: Mapping[str, int]) -> dict[int, int]:
     """Distinct, so that a mix-up of two shows, and within any bounds that the function states."""
     lower, upper = (function.attrs.get(f"tir_var_{end}_bound", {}) for end in ("lower", "upper"))
-    sizes = {}
+    ranges, sizes = function.attrs.get(SIZE_RANGES, {}), {}
     for index, symbol in enumerate(symbols(function)):
-        size = max(first + 2 * index, int(lower.get(symbol.name, 0)))
-        sizes[handle(symbol)] = given.get(symbol.name, min(size, int(upper.get(symbol.name, size))))
+        name, size = symbol.name, first + 2 * index
+        low, high = ranges.get(name, (lower.get(name, 0), upper.get(name, math.inf)))
+        sizes[handle(symbol)] = given.get(name, int(min(max(size, int(low)), float(high))))
     return sizes
 
 

@@ -10,8 +10,9 @@ import tvm
 from relax_cse.backend.build import build as build_module
 from relax_cse.backend.equivalence import check_equivalent
 from relax_cse.cli import bench, catalogue, files, models, page, script, tables
-from relax_cse.cli.errors import BAD_INPUT, DIFFERENT, DONE, InputError, explained
+from relax_cse.cli.errors import BAD_INPUT, DIFFERENT, DONE, InputError
 from relax_cse.cli.terminal import Terminal
+from relax_cse.frontend.errors import explained
 from relax_cse.ir.program import Program, functions_of, is_public
 from relax_cse.pipeline import census
 from relax_cse.pipeline.report import Report, amount

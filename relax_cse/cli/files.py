@@ -7,8 +7,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from relax_cse.cli.errors import InputError, explained
 from relax_cse.cli.supervisor import announce
+from relax_cse.frontend.errors import InputError, explained
 
 
 def check_destination(name: str, *others: str | None) -> None:

@@ -2,11 +2,13 @@
 
 import argparse
 import importlib
+import traceback
 from collections.abc import Sequence
 
-from relax_cse.cli.errors import BAD_INPUT, INTERRUPTED, InputError, cause
+from relax_cse.cli.errors import BAD_INPUT, INTERRUPTED, InputError
 from relax_cse.cli.parser import make_parser
 from relax_cse.cli.supervisor import supervised
+from relax_cse.frontend.errors import cause
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -17,7 +19,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(options: argparse.Namespace) -> int:
     from relax_cse.cli.terminal import Terminal  # `--help` does not wait for rich either
 
-    with Terminal() as terminal:
+    with Terminal(options.debug) as terminal:
         try:
             with terminal.step("loading TVM"):
                 importlib.import_module("relax_cse._api")
@@ -25,8 +27,9 @@ def _run(options: argparse.Namespace) -> int:
             return int(getattr(commands, options.command)(options, terminal))
         except KeyboardInterrupt:
             return INTERRUPTED
-        except (InputError, ImportError) as error:
-            terminal.error(str(error))
         except Exception as error:
-            terminal.error(f"{terminal.last_step} failed: {cause(error)}")
+            if options.debug:
+                terminal.say(traceback.format_exc())
+            is_clear = isinstance(error, InputError | ImportError)
+            terminal.error(str(error) if is_clear else f"{terminal.last_step} failed: {cause(error)}")
         return BAD_INPUT

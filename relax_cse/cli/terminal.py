@@ -26,13 +26,15 @@ class _Pipe(io.FileIO):
 
 
 class Terminal:
-    """While it is open, whatever else writes to either stream is dropped.
+    """While it is open, whatever else writes to either stream is dropped, or sent to stderr.
 
     TVM, the importers and the user's own script all print, and would spoil the data.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, shows_all: bool = False) -> None:
         self._exit = contextlib.ExitStack()
+        rest = os.dup(2) if shows_all else os.devnull
+        self._rest = self._exit.enter_context(open(rest, "w", 1, "utf-8", "ignore"))  # noqa: SIM115
         self.last_step = "starting"
         self._data = self._take(1, "stdout", encoding="utf-8")
         words = self._take(2, "stderr", errors="backslashreplace")
@@ -53,9 +55,8 @@ class Terminal:
             io.TextIOWrapper(io.BufferedWriter(_Pipe(os.dup(number), "w")), **text)
         )
         self._exit.callback(os.dup2, own.fileno(), number)
-        void = self._exit.enter_context(open(os.devnull, "w", encoding="utf-8", errors="ignore"))  # noqa: SIM115
-        os.dup2(void.fileno(), number)
-        self._exit.enter_context(getattr(contextlib, f"redirect_{name}")(void))
+        os.dup2(self._rest.fileno(), number)
+        self._exit.enter_context(getattr(contextlib, f"redirect_{name}")(self._rest))
         return own
 
     @property

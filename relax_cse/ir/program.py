@@ -12,6 +12,10 @@ from relax_cse.ir.ffi import handle
 from relax_cse.ir.graph import FUNCTION, LITERAL, Graph, Node
 from relax_cse.ir.read import read
 
+# Attributes of a function that was imported from a model file.
+INPUT_NAMES, OUTPUT_NAMES = "input_names", "output_names"
+SIZE_RANGES = "size_ranges"  # TVM's own attribute for bounds would have memory planned at them
+
 
 @contextlib.contextmanager
 def paused_collector() -> Iterator[None]:

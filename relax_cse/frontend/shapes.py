@@ -1,5 +1,6 @@
 """Fixes the shapes of dynamic inputs."""
 
+import operator
 import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -8,19 +9,29 @@ import tvm
 from tvm import relax
 
 from relax_cse.analysis import types
-from relax_cse.cli.errors import InputError, explained
+from relax_cse.frontend.errors import InputError, explained
 from relax_cse.ir.program import entry_points
 
 Shape = tuple[int, ...]
 
 
+def as_shapes(given: Any) -> dict[str, Shape]:
+    try:
+        shapes = {name: tuple(map(operator.index, shape)) for name, shape in given.items()}
+    except (AttributeError, TypeError):
+        raise TypeError(f"shapes must map names to lists of sizes, not {given!r}") from None
+    if any(size < 0 for shape in shapes.values() for size in shape):
+        raise InputError(f"shapes must have no negative size, but is {given!r}")
+    return shapes
+
+
 def by_input(
     shapes: Mapping[str, Shape], inputs: Collection[str], is_strict: bool
 ) -> dict[str, Shape]:
-    """`shapes`, under the names that `inputs` have. TVM's importers write `x.1` as `x_1`."""
+    """`shapes`, under the names that `inputs` have. The variable of `x.1` is `x_1`."""
 
     def spelling(name: str) -> str:
-        return re.sub(r"^input_(?=[^A-Za-z_])", "", name).replace(".", "_")
+        return re.sub(r"\W", "_", re.sub(r"^input_(?=[^A-Za-z_])", "", name))
 
     alike, found = {spelling(name): name for name in inputs}, {}
     for name, shape in shapes.items():

@@ -1,0 +1,15 @@
+"""The converters, a topic a file. An op that has none runs the function that ONNX defines it by."""
+
+from relax_cse.frontend.onnx.ops import (  # noqa: F401
+    arithmetic,
+    borrowed,
+    control,
+    indexing,
+    layers,
+    layout,
+    microsoft,
+    quantisation,
+    recurrent,
+    resize,
+    windows,
+)

@@ -1,0 +1,137 @@
+"""Gathering, scattering, selecting and sorting."""
+
+from typing import Any
+
+from tvm import relax
+
+from relax_cse.frontend.errors import Refusal
+from relax_cse.frontend.onnx.registry import Integers, converts, integers
+from relax_cse.frontend.tensors import indexing, layout, sizes, values
+from relax_cse.frontend.tensors.arithmetic import maximum, minimum, remainder, where
+from relax_cse.frontend.tensors.builder import current
+from relax_cse.frontend.tensors.layers import option
+from relax_cse.frontend.tensors.tensor import Tensor, axis_of, constant, emit, equal, held
+
+_REDUCTIONS = {"none": "update", "add": "add", "mul": "mul", "max": "max", "min": "min"}
+
+
+@converts("Gather")
+def _gather(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
+    return indexing.take(x, indices, axis)
+
+
+@converts("GatherElements")
+def _gather_elements(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
+    return indexing.gather(x, indexing.coordinates(x, indices, axis))
+
+
+@converts("GatherND")
+def _gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
+    indices = held(indices, (*x.shape[:batch_dims], *indices.shape[batch_dims:]))
+    batch = [layout.positions(indices.shape[:-1], axis) for axis in range(batch_dims)]
+    return indexing.gather(x, batch + _columns(indices, x.shape[batch_dims:]))
+
+
+def _columns(indices: Tensor, shape: Any) -> list[Tensor]:
+    columns = layout.split(indices, [1] * int(indices.shape[-1]), -1)
+    return [indexing.checked(layout.squeeze(x, -1), shape[axis]) for axis, x in enumerate(columns)]
+
+
+@converts("ScatterElements Scatter")
+def _scatter_elements(
+    x: Tensor, indices: Tensor, updates: Tensor, *, axis: int, reduction: str = "none"
+) -> Tensor:
+    places = indexing.coordinates(x, indices, axis)
+    how = option("reduction", reduction, _REDUCTIONS)
+    return indexing.scatter(x, places, held(updates, indices.shape), how)
+
+
+@converts("ScatterND")
+def _scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
+    how = option("reduction", reduction, _REDUCTIONS)
+    if indices.shape[-1] == 0:
+        raise Refusal("indices of no elements are not supported")
+    return indexing.scatter(x, _columns(indices, x.shape), updates, how)
+
+
+@converts("TensorScatter")
+def _tensor_scatter(
+    cache: Tensor, update: Tensor, starts: Tensor | None = None, *, axis: int, mode: str
+) -> Tensor:
+    axis = cache.axis(axis)
+    places = [layout.positions(update.shape[: axis + 1], each) for each in range(axis + 1)]
+    if starts is not None:
+        places[axis] += layout.along(starts, 0, axis + 1)
+    if option("mode", mode, {"linear": False, "circular": True}):
+        places[axis] = remainder(places[axis], cache.shape[axis])
+    update = held(update, layout.replaced(cache.shape, axis, update.shape[axis]))
+    places[axis] = indexing.checked(places[axis], cache.shape[axis], from_end=False)
+    return indexing.scatter(cache, places, update)
+
+
+@converts("OneHot")
+def _one_hot(indices: Tensor, depth: Tensor, pair: Tensor, *, axis: int) -> Tensor:
+    count, axis = values.integer(depth, is_natural=True), axis_of(axis, indices.ndim + 1)
+    places = layout.unsqueeze(indices.astype("int64"), axis)
+    places = where(places < 0, places + count, places)
+    off, on = (layout.squeeze(each, 0) for each in layout.split(pair, [1, 1], 0))
+    return where(equal(places, layout.along(layout.iota(count), axis, places.ndim)), on, off)
+
+
+@converts("NonZero")
+def _nonzero(x: Tensor) -> Tensor:
+    return layout.stack(indexing.nonzero(x if x.ndim else layout.reshape(x, [1])), 0)
+
+
+@converts("Compress")
+def _compress(x: Tensor, condition: Tensor, *, axis: int | None = None) -> Tensor:
+    if axis is None:
+        x, axis = layout.reshape(x, [x.size]), 0
+    return indexing.take(x, indexing.flat_nonzero(condition), axis)
+
+
+@converts("ReverseSequence")
+def _reverse_sequence(x: Tensor, lengths: Tensor, *, batch_axis: int, time_axis: int) -> Tensor:
+    time, ends = layout.positions(x.shape, time_axis), layout.along(lengths, batch_axis, x.ndim)
+    places = layout.broadcast_to(where(time < ends, ends - 1 - time, time), x.shape)
+    return indexing.gather(x, indexing.coordinates(x, places, time_axis))
+
+
+@converts("TopK")
+def _top_k(
+    x: Tensor, k: Integers, *, axis: int, largest: int = 1, sorted: int = 1
+) -> tuple[Tensor, Tensor]:
+    """Without `sorted`, any order is right."""
+    return indexing.top(x, *integers(k), axis, bool(largest))
+
+
+@converts("Unique")
+def _unique(x: Tensor, *, sorted: int, axis: int | None = None) -> tuple[Tensor, ...]:
+    rows = layout.reshape(x, [x.size]) if axis is None else layout.move_axis(x, axis, 0)
+    distinct, *rest = indexing.unique(rows, bool(sorted))
+    return layout.move_axis(distinct, 0, axis or 0), *rest
+
+
+@converts("NonMaxSuppression")
+def _non_max_suppression(
+    boxes: Tensor,
+    scores: Tensor,
+    most: Tensor | None = None,
+    overlap: Tensor | None = None,
+    least: Tensor | None = None,
+    *,
+    center_point_box: int,
+) -> Tensor:
+    """TVM's converter ignores thresholds that are not constants, and returns unused rows."""
+    if most is None or 0 in scores.shape:
+        return layout.empty([0, 3], "int64")
+    batch, _, count = scores.shape
+    a, b = layout.split(held(boxes, [batch, count, 4]), [2, 2], 2)
+    a, b = (a - b * 0.5, a + b * 0.5) if center_point_box else (minimum(a, b), maximum(a, b))
+    overlap = constant(0, "float32") if overlap is None else overlap
+    least = constant(float("-inf"), "float32") if least is None else least
+    limits = [layout.reshape(each, ()).expr for each in (minimum(most, count), overlap, least)]
+    corners = layout.concat([a, b], 2).expr
+    found = current().bind(relax.op.vision.all_class_non_max_suppression(corners, scores.expr, *limits))
+    rows, used = emit(found[0]), where(most > 0, emit(found[1]), 0)
+    return layout.narrow(rows, 0, 0, sizes.minimum(values.integer(used, True), rows.shape[0]))

@@ -1,0 +1,132 @@
+"""Quantising, dequantising, and products of quantised tensors."""
+
+from typing import Any
+
+import numpy as np
+
+from relax_cse.frontend.errors import Refusal
+from relax_cse.frontend.onnx.ops.windows import conv
+from relax_cse.frontend.onnx.registry import MICROSOFT, converts, dtype_name
+from relax_cse.frontend.tensors import indexing, layout, reductions
+from relax_cse.frontend.tensors.arithmetic import (
+    clip,
+    floor_divide,
+    maximum,
+    minimum,
+    round_even,
+    where,
+    wide,
+)
+from relax_cse.frontend.tensors.layers import matmul
+from relax_cse.frontend.tensors.tensor import Tensor, equal
+
+
+def _spread(values: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
+    """A scale or a zero point, which is for all of `x`, for each slice, or for each block."""
+    if block_size:
+        blocks = floor_divide(layout.iota(x.shape[axis]), block_size)
+        return indexing.take(values, blocks, axis)
+    if values.size == 1:
+        return layout.reshape(values, ())
+    return layout.along(values, x.axis(axis), x.ndim) if values.ndim == 1 else values
+
+
+def _centred(x: Tensor, zero: Tensor | None, axis: int, block_size: int = 0) -> Tensor:
+    if x.is_float:
+        raise Refusal(f"quantised tensors of {x.dtype} are not supported")
+    x = x.astype("int32")
+    return x if zero is None else x - _spread(zero.astype("int32"), x, axis, block_size)
+
+
+def _saturated(x: Tensor, zero: Tensor | None, dtype: str) -> Tensor:
+    whole = wide(round_even(x))
+    whole = whole if zero is None else whole + zero.astype(whole.dtype)
+    return clip(whole, int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)).astype(dtype)
+
+
+@converts("QuantizeLinear")
+@converts("QuantizeLinear", MICROSOFT)
+def _quantize(
+    x: Tensor,
+    scale: Tensor,
+    zero: Tensor | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    precision: int = 0,
+    saturate: int = 1,  # concerns 8-bit floats alone, which are refused
+) -> Tensor:
+    dtype = zero.dtype if zero is not None else dtype_name(output_dtype) if output_dtype else "uint8"
+    exact = dtype_name(precision) if precision else scale.dtype
+    ratio = x.astype(exact) / _spread(scale.astype(exact), x, axis, block_size)
+    return _saturated(ratio, None if zero is None else _spread(zero, x, axis, block_size), dtype)
+
+
+@converts("DequantizeLinear")
+@converts("DequantizeLinear", MICROSOFT)
+def _dequantize(
+    x: Tensor,
+    scale: Tensor,
+    zero: Tensor | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+) -> Tensor:
+    steps = _spread(wide(scale), x, axis, block_size)
+    result = _centred(x, zero, axis, block_size).astype(steps.dtype) * steps
+    return result.astype(dtype_name(output_dtype) if output_dtype else scale.dtype)
+
+
+@converts("DynamicQuantizeLinear")
+def _dynamic_quantize(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """ONNX's own definition divides by zero if `x` is all zeros."""
+    low = minimum(reductions.amin(x, range(x.ndim)), 0)
+    high = maximum(reductions.amax(x, range(x.ndim)), 0)
+    scale = where(equal(low, high), 1, (high - low) / 255)
+    zero = _saturated(-low / scale, None, "uint8")
+    return _saturated(x / scale, zero, "uint8"), scale, zero
+
+
+@converts("MatMulInteger")
+def _matmul_integer(a: Tensor, b: Tensor, a_zero: Any = None, b_zero: Any = None) -> Tensor:
+    return matmul(_centred(a, a_zero, -2), _centred(b, b_zero, -1))
+
+
+@converts("ConvInteger")
+def _conv_integer(x: Tensor, w: Tensor, x_zero: Any = None, w_zero: Any = None, **how: Any) -> Tensor:
+    return conv(_centred(x, x_zero, 1), _centred(w, w_zero, 0), **how)
+
+
+@converts("QLinearMatMul")
+def _qlinear_matmul(
+    a: Tensor,
+    a_scale: Tensor,
+    a_zero: Tensor,
+    b: Tensor,
+    b_scale: Tensor,
+    b_zero: Tensor,
+    scale: Tensor,
+    zero: Tensor,
+) -> Tensor:
+    sums = _matmul_integer(a, b, a_zero, b_zero).astype("float32")
+    factor = _spread(wide(a_scale), sums, -2) * _spread(wide(b_scale), sums, -1) / wide(scale)
+    return _saturated(sums * factor, zero, zero.dtype)
+
+
+@converts("QLinearConv")
+def _qlinear_conv(
+    x: Tensor,
+    x_scale: Tensor,
+    x_zero: Tensor,
+    w: Tensor,
+    w_scale: Tensor,
+    w_zero: Tensor,
+    scale: Tensor,
+    zero: Tensor,
+    bias: Tensor | None = None,
+    **how: Any,
+) -> Tensor:
+    sums = conv(_centred(x, x_zero, 1), _centred(w, w_zero, 0), bias, **how).astype("float32")
+    return _saturated(sums * (x_scale * _spread(w_scale, sums, 1) / scale), zero, zero.dtype)

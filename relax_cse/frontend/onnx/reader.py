@@ -1,0 +1,127 @@
+"""From the bytes of an ONNX file to a module: its opset, its data files and its signature."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import onnx
+import tvm
+
+from relax_cse.frontend import signature
+from relax_cse.frontend.errors import InputError, explained
+from relax_cse.frontend.onnx import graphs
+from relax_cse.frontend.onnx.registry import dtype_name
+from relax_cse.frontend.shapes import Shape, by_input, check_fit
+from relax_cse.frontend.tensors.builder import Builder, current
+from relax_cse.frontend.tensors.sizes import Dim
+from relax_cse.frontend.tensors.tensor import Tensor
+
+_OLDEST_OPSET = 7  # before it, ops broadcast by rules of their own
+
+
+def read(data: bytes, source: str, shapes: Mapping[str, Shape], is_strict: bool) -> tvm.IRModule:
+    model = _parsed(data, source)
+    importer = graphs.Importer(model, source, lambda tensor: _array(tensor, source))
+    importer.check_ops()
+    with Builder(broadcasts_symbols=True).active():
+        inputs = _inputs(model.graph, source, shapes, is_strict)
+        # The numbers in a file are those of the sizes that it was exported with.
+        values = importer.run(inputs, holds_numbers=not shapes)
+        names = [each.name for each in model.graph.output]
+        if None in values:
+            raise InputError(f"cannot import {source}: `{names[values.index(None)]}` has no value")
+        return signature.module(inputs, [*zip(names, values, strict=True)])
+
+
+def _parsed(data: bytes, source: str) -> Any:
+    with explained(f"{source} is not an ONNX file, or is cut short"):
+        model = onnx.load_model_from_string(data)
+        if not model.graph.output or not model.opset_import:
+            raise ValueError("it has no outputs" if not model.graph.output else "it has no opset")
+    opset, newest = graphs.opsets(model).get("", _OLDEST_OPSET), onnx.defs.onnx_opset_version()
+    if opset > newest:
+        raise InputError(
+            f"{source} has opset {opset}, and onnx {onnx.__version__} knows those up to {newest}. "
+            "Run: pip install --upgrade onnx"
+        )
+    if opset < _OLDEST_OPSET:
+        with explained(f"{source} has opset {opset}, which onnx cannot bring to {_OLDEST_OPSET}"):
+            return onnx.version_converter.convert_version(model, _OLDEST_OPSET)
+    return model
+
+
+def _array(tensor: Any, source: str) -> Any:
+    if not onnx.external_data_helper.uses_external_data(tensor):
+        return onnx.numpy_helper.to_array(tensor)
+    with explained(f"cannot read the external data of {source}"):
+        own = onnx.TensorProto()
+        own.CopyFrom(tensor)  # so that the model does not keep the bytes
+        (location,) = (each for each in own.external_data if each.key == "location")
+        path = _data_file(location.value, source)
+        location.value = path.name
+        return onnx.numpy_helper.to_array(own, str(path.parent))
+
+
+def _data_file(location: str, source: str) -> Path:
+    """A model must not be able to name any file of its user's.
+
+    A download cache keeps a model and its data in one folder, and links to both from another.
+    """
+    folder, real = Path(os.path.abspath(source)).parent.resolve(), Path(source).resolve()
+    path = (folder / location).resolve()
+    is_below = not Path(location).is_absolute() and ".." not in Path(location).parts
+    if not is_below or not (path.is_relative_to(folder) or path.parent == real.parent):
+        raise ValueError(f"{location} leads outside the model's folder")
+    if not path.is_file():
+        raise ValueError(f"there is no file {location} beside it")
+    return path
+
+
+def _inputs(
+    graph: Any, source: str, shapes: Mapping[str, Shape], is_strict: bool
+) -> dict[str, Tensor]:
+    weights = {each.name for each in graph.initializer}
+    weights |= {each.values.name for each in graph.sparse_initializer}
+    types = {each.name: each.type for each in graph.input if each.name not in weights}
+    given = by_input(shapes, types, is_strict)
+    declared: dict[str, list[Any]] = {}
+    named: dict[str, Any] = {}
+    for name, ty in types.items():
+        if not ty.HasField("tensor_type"):
+            raise InputError(f"cannot import {source}: its input `{name}` is not a tensor")
+        if ty.tensor_type.HasField("shape"):
+            declared[name] = [*map(_declared, ty.tensor_type.shape.dim)]
+        elif name not in given:
+            raise InputError(
+                f"cannot import {source}: its input `{name}` has no rank. Give its shape with "
+                "--shape, or `shapes=`"
+            )
+        if name in given:
+            check_fit(name, given[name], declared.get(name, given[name]), named)
+            declared[name] = [*given[name]]
+    texts = [each for dims in declared.values() for each in dims if isinstance(each, str)]
+    for text in sorted(texts, key=lambda text: not text.isidentifier()):  # formulas go last
+        if text not in named:
+            # `past + seq` is a sum if inputs have those sizes. `batch-size` is just a name.
+            size = signature.input_size(text, named)
+            named[text] = current().symbol(text, is_input=True) if size is None else size
+    inputs = {}
+    for name, dims in declared.items():
+        shape = [
+            current().symbol(f"{name}_{axis}", True) if each is None else named.get(each, each)
+            for axis, each in enumerate(dims)
+        ]
+        with explained(f"cannot import {source}: its input `{name}`"):
+            dtype = dtype_name(types[name].tensor_type.elem_type)
+            inputs[name] = signature.parameter(name, shape, dtype)
+    return inputs
+
+
+def _declared(dim: Any) -> int | str | None:
+    """Exporters write an unknown size as nothing, as -1, or as a name such as "?" or "None"."""
+    if dim.HasField("dim_value"):
+        return int(dim.dim_value) if dim.dim_value >= 0 else None
+    text = str(dim.dim_param).strip()
+    return text if re.search(r"[^\W\d]", text) and text.lower() not in ("none", "null") else None

@@ -1,0 +1,83 @@
+"""The inputs and outputs of an imported model, and the module that is made around them."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import tvm
+from tvm import relax
+
+from relax_cse.frontend.errors import InputError, NeedsNumber, cause
+from relax_cse.frontend.formulas import Unreadable, formula
+from relax_cse.frontend.tensors import sizes
+from relax_cse.frontend.tensors.builder import current
+from relax_cse.frontend.tensors.sizes import Dim, Size
+from relax_cse.frontend.tensors.tensor import Tensor
+from relax_cse.ir.program import INPUT_NAMES, OUTPUT_NAMES, SIZE_RANGES
+
+
+def parameter(name: str, shape: Sequence[Dim], dtype: str) -> Tensor:
+    """Its variable is spelt as TVM's importers spell it, and the module keeps `name` itself."""
+    plain = re.sub(r"\W", "_", name)
+    ty = relax.TensorType(current().shape(shape), dtype)
+    var = relax.Var(plain if re.match(r"[A-Za-z_]", plain) else f"input_{plain}", ty)
+    return Tensor(tuple(shape), dtype, var)
+
+
+def input_size(text: str, named: Mapping[str, Dim]) -> "Dim | None":
+    """The formula `text`, if it is one of `named` sizes that the type of a parameter can hold."""
+    try:
+        size = formula(text, named.get)
+    except Unreadable:
+        return None
+    return size if isinstance(size, int | Size) and current().is_plain(size) else None
+
+
+def module(inputs: Mapping[str, Tensor], outputs: Sequence[tuple[str, Any]]) -> tvm.IRModule:
+    """`main` returns its one output, or a tuple of them. An output is a tensor or a list of them."""
+    builder = current()
+
+    def expr(value: Any) -> Any:
+        return value.expr if isinstance(value, Tensor) else relax.Tuple([*map(expr, value)])
+
+    values = [value for _, value in outputs]
+    builder.name = "result"
+    result = builder.bind(expr(values[0] if len(values) == 1 else values))
+    params = [x.var for x in inputs.values()]
+    attrs = {
+        "global_symbol": "main",
+        "num_input": len(params),
+        INPUT_NAMES: [*inputs],
+        OUTPUT_NAMES: [name for name, _ in outputs],
+    }
+    if ranges := _ranges(size for x in inputs.values() for size in x.shape):
+        attrs[SIZE_RANGES] = ranges
+    main = relax.Function(params, builder.body(builder.scope, result)).with_attrs(attrs)
+    builder.tvm.add_func(main, "main")
+    return builder.tvm.get()
+
+
+def _ranges(dims: Iterable[Dim]) -> dict[str, list[int]]:
+    symbols = sorted(sizes.symbols(*dims), key=lambda atom: atom.serial)
+    found = {atom.name: [*sizes.bounds(sizes.of_atom(atom))] for atom in symbols}
+    return {name: ends for name, ends in found.items() if ends != [0, sizes.LARGEST]}
+
+
+def refused(source: str, place: str, error: Exception, advice: str) -> InputError:
+    """The error for a node that cannot be imported."""
+    if isinstance(error, NeedsNumber):
+        advice = "Fixing the sizes of the inputs with --shape, or `shapes=`, may help"
+    return InputError(f"cannot import {source}: {place}: {cause(error).rstrip('.')}. {advice}")
+
+
+def unsupported(source: str, nodes: Iterable[tuple[str, str]], advice: str) -> None:
+    """Refuse a model for all these nodes at once. Each is an op and a name."""
+    names: dict[str, list[str]] = {}
+    for op, name in nodes:
+        names.setdefault(op, []).append(name)
+    if names:
+        listed = ", ".join(
+            f"{op} (node `{first}`{f' and {len(rest)} more' if rest else ''})"
+            for op, (first, *rest) in sorted(names.items())
+        )
+        raise InputError(f"cannot import {source}: these ops are not supported: {listed}. {advice}")

@@ -1,0 +1,90 @@
+"""The cells of recurrent layers, and their run over a sequence of any length."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from relax_cse.frontend.tensors import control, layout
+from relax_cse.frontend.tensors.arithmetic import where
+from relax_cse.frontend.tensors.layers import linear
+from relax_cse.frontend.tensors.sizes import Dim
+from relax_cse.frontend.tensors.tensor import Tensor, held
+
+Activation = Callable[[Tensor], Tensor]
+# From the projected input of one step and the state, to the next state. Its first part is the output.
+Cell = Callable[[Tensor, Sequence[Tensor]], list[Tensor]]
+
+
+class Weights(NamedTuple):
+    """Those that the hidden state is multiplied by, with a block of rows for each gate."""
+
+    weight: Tensor
+    bias: Tensor | None
+
+
+def run(
+    cell: Cell, x: Tensor, state: Sequence[Tensor], backwards: bool, lengths: Tensor | None = None
+) -> tuple[Tensor, list[Tensor]]:
+    """`x` is (time, batch, gates). Past its length, a sequence keeps its state and outputs zeros."""
+    count = x.shape[0]
+
+    def step(index: Dim, old: list[Tensor]) -> control.Step:
+        time = count - 1 - index if backwards else index
+        new = cell(layout.row(x, time), old)
+        if lengths is None:
+            return control.Step(new, new[:1])
+        is_live = layout.unsqueeze(lengths.astype("int64") > time, 1)
+        kept = [where(is_live, a, b) for a, b in zip(new, old, strict=True)]
+        return control.Step(kept, [where(is_live, new[0], 0)])
+
+    last, (outputs,) = control.loop(count, [held(s, (x.shape[1], s.shape[1])) for s in state], step)
+    return layout.flip(outputs, 0) if backwards else outputs, last
+
+
+def gates(x: Tensor, order: str, axis: int = -1) -> dict[str, Tensor]:
+    """Equal parts of `x`, each under a letter of `order`."""
+    parts = layout.split(x, [x.shape[axis] // len(order)] * len(order), axis)
+    return dict(zip(order, parts, strict=True))
+
+
+def plain(hidden: Weights, f: Activation) -> Cell:
+    return lambda x, state: [f(x + linear(state[0], *hidden))]
+
+
+def gru(hidden: Weights, order: str, activations: Sequence[Activation], resets_late: bool) -> Cell:
+    """`order` has r for the reset gate, z for the update gate and n for the candidate."""
+    f, g = activations
+
+    def cell(x: Tensor, state: Sequence[Tensor]) -> list[Tensor]:
+        (h,) = state
+        now, past = gates(x, order), gates(linear(h, *hidden), order)
+        reset, update = f(now["r"] + past["r"]), f(now["z"] + past["z"])
+        recalled = reset * past["n"] if resets_late else gates(linear(reset * h, *hidden), order)["n"]
+        return [(1 - update) * g(now["n"] + recalled) + update * h]
+
+    return cell
+
+
+def lstm(
+    hidden: Weights,
+    order: str,
+    activations: Sequence[Activation],
+    peepholes: dict[str, Tensor] | None = None,
+    projection: Tensor | None = None,
+    couples_gates: bool = False,
+) -> Cell:
+    """`order` has i, f and o for the input, forget and output gates, and c for the candidate."""
+    f, g, h = activations
+
+    def cell(x: Tensor, state: Sequence[Tensor]) -> list[Tensor]:
+        sums = gates(x + linear(state[0], *hidden), order)
+
+        def gate(name: str, memory: Tensor) -> Tensor:
+            return f(sums[name] if peepholes is None else sums[name] + peepholes[name] * memory)
+
+        admit = gate("i", state[1])
+        keep = 1 - admit if couples_gates else gate("f", state[1])
+        memory = keep * state[1] + admit * g(sums["c"])
+        output = gate("o", memory) * h(memory)
+        return [output if projection is None else linear(output, projection), memory]
+
+    return cell

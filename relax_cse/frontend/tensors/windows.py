@@ -1,0 +1,179 @@
+"""Convolutions and pooling, over the axes after the batch and the channels."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from tvm import relax
+
+from relax_cse.frontend.tensors import layout, reductions, sizes
+from relax_cse.frontend.tensors.arithmetic import floor_divide, isnan, minimum, where, widened
+from relax_cse.frontend.tensors.builder import current
+from relax_cse.frontend.tensors.indexing import take_within
+from relax_cse.frontend.tensors.layers import option, per_channel
+from relax_cse.frontend.tensors.layout import pad, permute, reshape
+from relax_cse.frontend.tensors.sizes import Dim
+from relax_cse.frontend.tensors.tensor import Operand, Tensor, compute, emit, equal, held
+
+_CONVOLUTIONS = {1: relax.op.nn.conv1d, 2: relax.op.nn.conv2d, 3: relax.op.nn.conv3d}
+
+
+class Window(NamedTuple):
+    """How a window moves along one axis."""
+
+    size: int
+    stride: int = 1
+    dilation: int = 1
+    before: Dim = 0
+    after: Dim = 0
+    rounds_up: bool = False  # a last window may overhang, if it starts before the end's padding
+
+    @property
+    def reach(self) -> int:
+        return (self.size - 1) * self.dilation + 1
+
+    def count(self, length: Dim) -> Dim:
+        slack = length + self.before + self.after - self.reach
+        slack += self.stride - 1 if self.rounds_up else 0
+        current().require(
+            sizes.less_equal(0, slack), f"a size of {length} is too small for a window of {self.reach}"
+        )
+        count = slack // self.stride + 1
+        if self.rounds_up:
+            return sizes.minimum(count, (length + self.before - 1) // self.stride + 1)
+        return count
+
+
+@widened
+def convolve(
+    x: Tensor, weight: Tensor, bias: Tensor | None, windows: Sequence[Window], groups: int
+) -> Tensor:
+    op = option("the number of spatial axes", len(windows), _CONVOLUTIONS)
+    x = held(x, layout.replaced(x.shape, 1, weight.shape[1] * groups))
+    counts = [each.count(length) for each, length in zip(windows, x.shape[2:], strict=True)]
+    padding = [each.before for each in windows] + [each.after for each in windows]
+    if not all(isinstance(width, int) and width >= 0 for width in padding):
+        x, padding = pad(x, [(each.before, each.after) for each in windows]), [0] * len(padding)
+    if 0 in x.shape or 0 in weight.shape:
+        result = layout.full([x.shape[0], weight.shape[0], *counts], 0, x.dtype)
+    else:
+        strides, dilations = [each.stride for each in windows], [each.dilation for each in windows]
+        result = emit(op(x.expr, weight.expr, strides, padding, dilations, groups))
+    return result if bias is None else result + per_channel(bias, result)
+
+
+@widened
+def convolve_transposed(
+    x: Tensor, weight: Tensor, bias: Tensor | None, windows: Sequence[Window], groups: int
+) -> Tensor:
+    """The padding of `windows` is cut from the result, or added to it if it is negative.
+
+    Every `stride`-th output is an ordinary convolution with every `stride`-th weight. So the phases
+    are computed as extra channels and then interleaved, which multiplies by no inserted zero.
+    """
+    rank, inputs, outputs = len(windows), weight.shape[0], weight.shape[1]
+    taps = [-(-each.reach // each.stride) for each in windows]
+    for axis, (each, count) in enumerate(zip(windows, taps, strict=True)):
+        at = 2 + 2 * axis  # the earlier axes have each become two
+        weight = _spread(weight, at, each.dilation, count * each.stride)
+        weight = reshape(weight, layout.replaced(weight.shape, at, count, each.stride))
+        weight = layout.flip(weight, at)
+    weight = reshape(weight, [groups, inputs // groups, *weight.shape[1:]])
+    weight = permute(weight, [0, 2, *range(4, weight.ndim, 2), 1, *range(3, weight.ndim, 2)])
+    weight = reshape(weight, [-1, inputs // groups, *taps])
+    whole = convolve(x, weight, None, [Window(n, 1, 1, n - 1, n - 1) for n in taps], groups)
+    strides, lengths = [each.stride for each in windows], whole.shape[2:]
+    whole = reshape(whole, [x.shape[0], groups * outputs, *strides, *lengths])
+    whole = permute(whole, [0, 1, *(at for i in range(rank) for at in (2 + rank + i, 2 + i))])
+    whole = reshape(whole, [*whole.shape[:2], *(a * b for a, b in zip(lengths, strides, strict=True))])
+    cuts = [
+        (-each.before, each.reach - count * each.stride - each.after)
+        for each, count in zip(windows, taps, strict=True)
+    ]
+    result = pad(whole, cuts)
+    return result if bias is None else result + per_channel(bias, result)
+
+
+def _spread(x: Tensor, axis: int, dilation: int, length: int) -> Tensor:
+    """Put zeros between the elements along `axis`, and after them up to `length`."""
+    after: list[tuple[Dim, Dim]] = [(0, 0)] * (x.ndim - axis - 1)
+    apart = pad(layout.unsqueeze(x, axis + 1), [(0, dilation - 1), *after])
+    apart = reshape(apart, layout.replaced(x.shape, axis, x.shape[axis] * dilation))
+    return pad(apart, [(0, length - apart.shape[axis]), *after])
+
+
+def unfold(x: Tensor, windows: Sequence[Window], filler: Operand = 0) -> Tensor:
+    """The last axes count windows, and new ones after them run through each window."""
+    rank, first = len(windows), x.ndim - len(windows)
+    counts = [each.count(length) for each, length in zip(windows, x.shape[first:], strict=True)]
+    widths = [(each.before, each.after + (each.stride - 1) * each.rounds_up) for each in windows]
+    shape = [*x.shape[:first], *counts, *(each.size for each in windows)]
+
+    def element(at: Any, data: Any) -> Any:
+        places = zip(windows, at[first:-rank], at[-rank:], strict=True)
+        return data(*at[:first], *(i * w.stride + k * w.dilation for w, i, k in places))
+
+    if 0 in shape:
+        return layout.empty(shape, x.dtype)
+    return compute("windows", shape, element, pad(x, widths, filler))
+
+
+def window_sum(x: Tensor, windows: Sequence[Window]) -> Tensor:
+    return reductions.total(unfold(x, windows), range(-len(windows), 0))
+
+
+@widened
+def average_pool(x: Tensor, windows: Sequence[Window], counts_padding: bool) -> Tensor:
+    sums, divisor = window_sum(x, windows), None
+    for axis, each in enumerate(windows, x.ndim - len(windows)):
+        length = x.shape[axis]
+        low, high = (-each.before, length + each.after) if counts_padding else (0, length)
+        if not each.rounds_up and (counts_padding or (each.before, each.after) == (0, 0)):
+            count = layout.full([], each.size, "int64")
+        else:
+            starts = layout.positions(sums.shape, axis) * each.stride - each.before
+            places = layout.unsqueeze(starts, -1) + layout.iota(each.size) * each.dilation
+            count = reductions.total(((places >= low) & (places < high)).astype("int64"), [-1])
+        divisor = count if divisor is None else divisor * count
+    return sums if divisor is None else sums / divisor.astype(x.dtype)
+
+
+def max_pool(x: Tensor, windows: Sequence[Window]) -> Tensor:
+    unfolded = unfold(x, windows, reductions.lowest(x.dtype))
+    return reductions.amax(unfolded, range(-len(windows), 0))
+
+
+def max_pool_places(x: Tensor, windows: Sequence[Window], places: Tensor) -> Tensor:
+    """For each window, the element of `places` that lies at its first maximum."""
+    rank = len(windows)
+    values, places = unfold(x, windows, reductions.lowest(x.dtype)), unfold(places, windows, -1)
+    best = layout.unsqueeze(max_pool(x, windows), *range(-rank, 0))
+    wins = (equal(values, best) | isnan(values)) & (places >= 0)
+    return reductions.amin(where(wins, places, sizes.LARGEST), range(-rank, 0))
+
+
+@widened
+def adaptive_average_pool(x: Tensor, counts: Sequence[Dim]) -> Tensor:
+    first = x.ndim - len(counts)
+    whole = [axis for axis, count in enumerate(counts, first) if count == 1]
+    x = reductions.mean(x, whole, True)
+    for axis, count in enumerate(counts, first):
+        if (length := x.shape[axis]) != count:
+            places, inside = adaptive_windows(length, count)
+            trailing = range(2, 1 + x.ndim - axis)
+            picked = where(layout.unsqueeze(inside, *trailing), take_within(x, places, axis), 0)
+            widths = layout.along(reductions.total(inside.astype(x.dtype), [1]), axis, x.ndim)
+            x = reductions.total(picked, [axis + 1]) / widths
+    return x
+
+
+def adaptive_windows(length: Dim, count: Dim) -> tuple[Tensor, Tensor]:
+    """A row of places for each of `count` windows that cover `length`, and which belong to it.
+
+    A short row ends in repeats of its last place.
+    """
+    current().require(sizes.less(0, length), "an empty axis cannot be pooled")
+    index = layout.unsqueeze(layout.iota(count), 1)
+    widest = length // count + (0 if length % count == 0 else 2)
+    places = floor_divide(index * length, count) + layout.iota(widest)
+    last = floor_divide((index + 1) * length - 1, count)
+    return minimum(places, last), places <= last

@@ -1,0 +1,1 @@
+"""Reads the files that `torch.export.save` writes."""

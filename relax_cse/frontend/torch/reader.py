@@ -1,0 +1,202 @@
+"""From the bytes of a `.pt2` file to a module: its decomposition, signature and stated ranges."""
+
+import functools
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch._decomp
+import tvm
+from torch.export.graph_signature import InputKind, OutputKind
+
+from relax_cse.frontend import signature
+from relax_cse.frontend.errors import InputError, explained
+from relax_cse.frontend.formulas import formula
+from relax_cse.frontend.shapes import Shape, by_input, check_fit
+from relax_cse.frontend.tensors import scalars, sizes, values
+from relax_cse.frontend.tensors.builder import Builder, current
+from relax_cse.frontend.tensors.sizes import Dim
+from relax_cse.frontend.tensors.tensor import Tensor
+from relax_cse.frontend.torch import archive, graphs
+from relax_cse.frontend.torch.registry import CONVERTERS, dtype_name, op_name, scalar_dtype
+
+_TRACED_FROM = 2  # torch states this as the least size wherever it has none, and runs smaller ones
+
+
+def read(data: bytes, source: str, shapes: Mapping[str, Shape], is_strict: bool) -> tvm.IRModule:
+    saved = archive.read(data, source)
+    examples = _user_inputs(saved.program)
+    with explained(f"torch cannot decompose {source}"):
+        program = _decomposed(saved.program)
+    _check_pure(program, source)
+    importer = graphs.Importer(source)
+    importer.check_ops(program.graph_module)
+    with Builder(broadcasts_symbols=False).active():
+        inputs = _parameters(examples, shapes, is_strict, importer.symbols)
+        given = [
+            _argument(example, inputs.get(name), importer) for name, example in examples.items()
+        ]
+        _check_ranges(saved.program, examples, importer.symbols)
+        _check_guards(saved, given)
+        pending = iter(given)
+        arguments = [
+            next(pending) if spec.kind is InputKind.USER_INPUT else _weight(program, spec)
+            for spec in program.graph_signature.input_specs
+        ]
+        results = importer.run(program.graph_module, arguments)
+        return signature.module(inputs, _outputs(program, saved.outputs, results))
+
+
+def _user_inputs(program: Any) -> dict[str, Any]:
+    """What each was at export: a fake tensor, a symbol or a constant."""
+    nodes = (node for node in program.graph.nodes if node.op == "placeholder")
+    return {
+        node.name: getattr(spec.arg, "value", node.meta.get("val"))
+        for node, spec in zip(nodes, program.graph_signature.input_specs, strict=True)
+        if spec.kind is InputKind.USER_INPUT
+    }
+
+
+@functools.cache
+def _decompositions() -> dict[Any, Any]:
+    """All that torch has, for the ops that have no converter."""
+    more = {
+        op: rule
+        for op, rule in torch._decomp.decomposition_table.items()
+        if isinstance(op, torch._ops.OpOverload) and not op._schema.is_mutable
+    }
+    every = more | torch.export.default_decompositions().materialize()
+    return {op: rule for op, rule in every.items() if op_name(op) not in CONVERTERS}
+
+
+def _decomposed(program: Any) -> Any:
+    """This also replaces each write in place by a copy."""
+    mode = torch._guards.detect_fake_mode([node.meta.get("val") for node in program.graph.nodes])
+    if mode and mode.shape_env:
+        # Loading files derived sizes such as `2*n` among the symbols, and decomposing then fails.
+        ranges = mode.shape_env.var_to_range
+        for key in [key for key in ranges if not key.is_Symbol]:
+            del ranges[key]
+    return program.run_decompositions(_decompositions())
+
+
+def _check_pure(program: Any, source: str) -> None:
+    specs = program.graph_signature.output_specs
+    if changed := [str(spec.target) for spec in specs if "MUTATION" in spec.kind.name]:
+        raise InputError(
+            f"{source} updates {', '.join(changed[:5])} in place, which a library cannot do. "
+            "Export it in eval mode, or with its state as inputs and outputs"
+        )
+
+
+def _parameters(
+    examples: Mapping[str, Any], shapes: Mapping[str, Shape], is_strict: bool, known: dict[str, Dim]
+) -> dict[str, Tensor]:
+    """Tensors, and integers that are dynamic. `known` gains torch's symbols."""
+    declared: dict[str, list[Any]] = {
+        name: [graphs.spelling(size) for size in getattr(example, "shape", ())]
+        for name, example in examples.items()
+        if isinstance(example, torch.Tensor | torch.SymInt)
+    }
+    for name, shape in by_input(shapes, declared, is_strict).items():
+        check_fit(name, shape, declared[name], known)
+    for text, size in [*known.items()]:
+        _solve(text, size, known)
+    axes = [(name, *each) for name, dims in declared.items() for each in enumerate(dims)]
+    for name, axis, text in sorted(axes, key=lambda each: not str(each[2]).isidentifier()):
+        if isinstance(text, str) and text not in known:
+            size = signature.input_size(text, known)
+            known[text] = current().symbol(f"{name}_{axis}", True) if size is None else size
+            _solve(text, known[text], known)
+    parameters = {}
+    for name, dims in declared.items():
+        dtype = dtype_name(getattr(examples[name], "dtype", torch.int64))
+        parameters[name] = signature.parameter(name, [known.get(n, n) for n in dims], dtype)
+    for name, axis, text in axes:
+        if isinstance(text, str) and not text.isidentifier():
+            holds = sizes.equal(known[text], formula(text, known.get))
+            current().require(holds, f"axis {axis} of `{name}` must have the form {text}")
+    return parameters
+
+
+def _solve(text: str, size: Dim, known: dict[str, Dim]) -> None:
+    """An axis may be `2*n + 1` where no axis is `n`."""
+    if found := re.fullmatch(r"(?:(\d+)\*)?(\w+)(?: ([+-] \d+))?", text):
+        factor, offset = int(found[1] or 1), int((found[3] or "0").replace(" ", ""))
+        known.setdefault(found[2], (size - offset) // factor)
+
+
+def _argument(example: Any, parameter: Tensor | None, importer: graphs.Importer) -> Any:
+    """The export has built each constant argument into the graph, so it needs no parameter."""
+    if isinstance(example, torch.SymInt) and parameter is not None:
+        return importer.held(values.integer(parameter), example)
+    return example if parameter is None else parameter
+
+
+def _check_ranges(program: Any, examples: Mapping[str, Any], known: Mapping[str, Dim]) -> None:
+    places = {str(example): f"`{name}`" for name, example in examples.items()}
+    for name, example in reversed([*examples.items()]):
+        for axis, size in enumerate(getattr(example, "shape", ())):
+            places[str(size)] = f"axis {axis} of `{name}`"
+    for symbol, ends in program.range_constraints.items():
+        if (text := str(symbol)) in known and text in places:
+            start = f"{places[text]} was exported for sizes of"
+            if ends.lower > _TRACED_FROM and symbol.is_Symbol | (ends.lower > _least(symbol)):
+                holds = sizes.less_equal(int(ends.lower), known[text])
+                current().require(holds, f"{start} at least {ends.lower}")
+            if ends.upper < sizes.LARGEST:
+                holds = sizes.less_equal(known[text], int(ends.upper))
+                current().require(holds, f"{start} at most {ends.upper}")
+
+
+def _least(derived: Any) -> Any:
+    return derived.subs(dict.fromkeys(derived.free_symbols, _TRACED_FROM))
+
+
+def _check_guards(saved: archive.Archive, given: list[Any]) -> None:
+    """A branch on a size is not in the graph. The file only states the condition that held."""
+    known: dict[str, Any] = {}
+    for path, value in zip(saved.inputs, given, strict=True):
+        name = ".".join(map(str, path))
+        known[name] = value
+        for axis, size in enumerate(getattr(value, "shape", ())):
+            known[f"{name}.size().{axis}"] = size
+
+    def named(text: str) -> Any:
+        """Guards reach an input as in `L['args'][0].mask.size()[1]`, but `forward` has `args_0`."""
+        name = re.sub(r"\['?([^\]']*)'?\]", r".\1", text).removeprefix("L.")
+        return known.get(name, known.get(name.replace(".", "_", 1)))
+
+    for guard in saved.guards:
+        if not re.search(r"\.(stride|storage_offset)\(", guard):  # inputs are always contiguous
+            plain = re.sub(r"L\['(\w+)'\]", r"\1", guard).replace(".size()", ".shape")
+            holds = formula(guard, named, has_floats=True)
+            current().require(holds, f"the model was exported only for inputs with {plain}")
+
+
+def _weight(program: Any, spec: Any) -> Any:
+    if spec.kind is InputKind.TOKEN:  # it only orders effects
+        return None
+    return functools.cache(
+        lambda: graphs.from_torch((program.state_dict | program.constants)[spec.target])
+    )
+
+
+def _outputs(program: Any, paths: list[archive.Path], results: Any) -> list[tuple[str, Tensor]]:
+    """A result of None is left out, and a number becomes a tensor."""
+    specs, nodes = program.graph_signature.output_specs, program.graph.output_node().args[0]
+    own = [
+        (result, node)
+        for result, node, spec in zip(results, nodes, specs, strict=True)
+        if spec.kind is OutputKind.USER_OUTPUT
+    ]
+    outputs = []
+    for path, (result, node) in zip(paths, own, strict=True):
+        name = ".".join(map(str, path if path and isinstance(path[0], str) else ("output", *path)))
+        if isinstance(result, Tensor):
+            outputs.append((name, result))
+        elif result is not None:
+            example = node.meta["val"] if isinstance(node, torch.fx.Node) else node
+            outputs.append((name, scalars.as_tensor(result, scalar_dtype(example))))
+    return outputs
