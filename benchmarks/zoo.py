@@ -3,13 +3,13 @@
 import contextlib
 import inspect
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 import transformers
-from torch.export import Dim
+from torch.export import Dim, _patches
 
 Inputs = dict[str, torch.Tensor]
 
@@ -158,7 +158,8 @@ def export(model: torch.nn.Module, seen: Inputs, unseen: Inputs, kind: str, path
     sizes = {name: dict.fromkeys(each, Dim.AUTO) for name, each in axes.items()}
     with torch.no_grad(), contextlib.redirect_stdout(io.StringIO()):
         if kind == "pt2":
-            torch.export.save(torch.export.export(model, (), seen, dynamic_shapes=sizes), path)
+            with _any_length(model):
+                torch.export.save(torch.export.export(model, (), seen, dynamic_shapes=sizes), path)
         elif kind == "onnx":
             torch.onnx.export(model, (), path, kwargs=seen, dynamic_shapes=sizes)
         else:
@@ -168,6 +169,17 @@ def export(model: torch.nn.Module, seen: Inputs, unseen: Inputs, kind: str, path
             torch.onnx.export(
                 model, given, path, input_names=names, dynamic_axes=axes, dynamo=False
             )
+
+
+@contextlib.contextmanager
+def _any_length(model: torch.nn.Module) -> Iterator[None]:
+    """Without these, which its ONNX exporter applies, torch fixes a recurrent layer's length."""
+    with contextlib.ExitStack() as stack:
+        if isinstance(model, torch.nn.RNNBase):
+            stack.enter_context(_patches.register_lstm_while_loop_decomposition())
+            stack.enter_context(_patches.register_gru_while_loop_decomposition())
+            stack.enter_context(torch.fx.experimental._config.patch(backed_size_oblivious=True))
+        yield
 
 
 class _Positional(torch.nn.Module):

@@ -18,7 +18,7 @@ from relax_cse.analysis.kernels import kernel_facts
 from relax_cse.analysis.types import extents
 from relax_cse.backend.stages import is_regular
 from relax_cse.ir import blocks
-from relax_cse.ir.ffi import collect, handle, op_name
+from relax_cse.ir.ffi import collect, handle, op_name, structural_equal
 from relax_cse.ir.program import Program
 
 
@@ -119,14 +119,14 @@ class _Runs:
         if op == "relax.call_tir":
             kernel, inputs = value.args[:2]
             is_fusable = self._is_fusable(kernel.name_hint, len(inputs.ty.fields))
-            return is_fusable and not _is_more_general(self._source[kernel], value)
+            return is_fusable and _is_spelt_as_called(self._source[kernel], value)
         return op == "relax.reshape"
 
     def _check_kernel(self, name: str, inputs: int) -> bool:
         kernel = self._source[name]
         if not isinstance(kernel, tirx.PrimFunc) or not is_regular(kernel):
             return False
-        # `FuseTIR` needs two kernels to describe the tensor between them in the same terms.
+        # Sizes of another dtype are other terms to `FuseTIR`.
         sizes = [size for param in kernel.params for size in getattr(param.ty, "shape", ())]
         return (
             all(str(size.ty.dtype) == "int64" for size in sizes)
@@ -135,13 +135,23 @@ class _Runs:
         )
 
 
-def _is_more_general(kernel: tirx.PrimFunc, call: relax.Call) -> bool:
-    """Whether it has a symbol for a size that is a number in `call`, and so in its neighbours."""
-    given = [*call.args[1].ty.fields, *getattr(call.ty, "fields", [call.ty])]
-    return any(
-        isinstance(actual, tirx.IntImm) and not isinstance(size, tirx.IntImm)
-        for param, ty in zip(kernel.params, given, strict=False)
-        for size, actual in zip(getattr(param.ty, "shape", ()), extents(ty) or (), strict=False)
+def _is_spelt_as_called(kernel: tirx.PrimFunc, call: relax.Call) -> bool:
+    """`FuseTIR` needs two kernels to describe the tensor between them in the same terms.
+
+    So each must use those of its call: no symbol for a number, and no simpler formula.
+    """
+    pairs, symbols = [], {}
+    given = [*call.args[1].fields] if isinstance(call.args[1], relax.Tuple) else []
+    types = [*call.args[1].ty.fields, *getattr(call.ty, "fields", [call.ty])]
+    for index, (param, ty) in enumerate(zip(kernel.params, types, strict=False)):
+        pairs += zip(getattr(param.ty, "shape", ()), extents(ty) or (), strict=False)
+        if isinstance(param.ty, tvm.ir.PrimType) and index < len(given):
+            symbols[handle(param)] = given[index]
+    symbols |= {handle(size): actual for size, actual in pairs if isinstance(size, tvm.ir.Var)}
+    return all(
+        isinstance(size, tirx.IntImm) == isinstance(actual, tirx.IntImm)
+        and structural_equal(blocks.substitute(size, symbols), actual)
+        for size, actual in pairs
     )
 
 

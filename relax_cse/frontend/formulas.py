@@ -1,6 +1,7 @@
 """Reads arithmetic on sizes that a file states as text. Nothing in it is run."""
 
 import ast
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,8 @@ _OPERATORS = {
     ast.Not: "not",
     ast.And: "and",
     ast.Or: "or",
+    ast.BitAnd: "and",
+    ast.BitOr: "or",
     ast.Eq: "eq",
     ast.NotEq: "ne",
     ast.Lt: "lt",
@@ -25,8 +28,21 @@ _OPERATORS = {
     ast.Gt: "gt",
     ast.GtE: "ge",
 }
-_WHOLE = {"min": "min", "max": "max", "mod": "mod", "pythonmod": "mod", "abs": "abs"}
-_REAL = {name: name for name in ("float", "floor", "ceil", "trunc", "round", "sqrt", "log2", "pow")}
+# As Python and SymPy name them, in lower case.
+_WHOLE = {name: name for name in ("abs", "eq", "max", "min", "mod", "ne")} | {
+    "cleandiv": "floordiv",
+    "pythonmod": "mod",
+}
+_REAL = {name: name for name in "ceil float floor log2 pow round sqrt trunc".split()} | {
+    "ceiltoint": "ceil",
+    "floatpow": "pow",
+    "floattruediv": "truediv",
+    "floortoint": "floor",
+    "inttruediv": "truediv",
+    "roundtoint": "round",
+    "tofloat": "float",
+    "trunctoint": "trunc",
+}
 
 
 class Unreadable(Refusal):
@@ -36,6 +52,8 @@ class Unreadable(Refusal):
 def formula(text: str, named: Callable[[str], Any], has_floats: bool = False) -> Any:
     """`text` is in Python's syntax. `named` is asked for each part that is not arithmetic."""
     operators: dict[type, str] = _OPERATORS | ({ast.Div: "truediv"} if has_floats else {})
+    if not has_floats and re.search(r"[&|]", text):
+        raise Unreadable(f"`{text}` is not a size")
     functions = _WHOLE | (_REAL if has_floats else {})
 
     def value(node: ast.AST) -> Any:

@@ -30,7 +30,7 @@ def input_size(text: str, named: Mapping[str, Dim]) -> "Dim | None":
         size = formula(text, named.get)
     except Unreadable:
         return None
-    return size if isinstance(size, int | Size) and current().is_plain(size) else None
+    return size if isinstance(size, int | Size) and sizes.is_polynomial(size) else None
 
 
 def module(inputs: Mapping[str, Tensor], outputs: Sequence[tuple[str, Any]]) -> tvm.IRModule:
@@ -38,7 +38,7 @@ def module(inputs: Mapping[str, Tensor], outputs: Sequence[tuple[str, Any]]) -> 
     builder = current()
 
     def expr(value: Any) -> Any:
-        return value.expr if isinstance(value, Tensor) else relax.Tuple([*map(expr, value)])
+        return builder.result(value.expr, value.shape) if isinstance(value, Tensor) else relax.Tuple([*map(expr, value)])
 
     values = [value for _, value in outputs]
     builder.name = "result"

@@ -236,13 +236,13 @@ def _with_attributes(node: Any, attributes: Mapping[str, Any]) -> Any:
     return whole
 
 
-def _type(value: Any, has_sizes: bool = True) -> Any:
+def _type(value: Any) -> Any:
     if value is None:
         return onnx.TypeProto()
     if isinstance(value, list):
-        return onnx.helper.make_sequence_type_proto(_type(value[0] if value else None, False))
+        return onnx.helper.make_sequence_type_proto(_type(value[0] if value else None))
     code = onnx.helper.np_dtype_to_tensor_dtype(numpy_dtype(value.dtype))
-    shape = [size if has_sizes and isinstance(size, int) else None for size in value.shape]
+    shape = [size if isinstance(size, int) else None for size in value.shape]
     return onnx.helper.make_tensor_type_proto(code, shape)
 
 
@@ -254,8 +254,13 @@ def _dtypes(schema: Any, node: Any, inputs: Sequence[Any]) -> dict[str, str]:
         return {}
     if any(each.type == _KIND.GRAPH for each in node.attribute):
         return {}
-    types = {name: _type(value, has_sizes=False) for name, value in named.items()}
-    found = onnx.shape_inference.infer_node_outputs(schema, node, types)
+    types = {name: _type(value) for name, value in named.items()}
+    try:
+        found = onnx.shape_inference.infer_node_outputs(schema, node, types)
+    except onnx.shape_inference.InferenceError as error:
+        if "ShapeInferenceError" in str(error):  # some of its rules need the values of inputs
+            return {}
+        raise
     codes = {name: each.tensor_type.elem_type for name, each in found.items()}
     return {name: dtype_name(code) for name, code in codes.items() if code}
 

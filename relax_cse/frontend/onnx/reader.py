@@ -84,7 +84,11 @@ def _inputs(
 ) -> dict[str, Tensor]:
     weights = {each.name for each in graph.initializer}
     weights |= {each.values.name for each in graph.sparse_initializer}
-    types = {each.name: each.type for each in graph.input if each.name not in weights}
+    types = {
+        each.name: each.type.optional_type.elem_type if each.type.HasField("optional_type") else each.type
+        for each in graph.input
+        if each.name not in weights
+    }
     given = by_input(shapes, types, is_strict)
     declared: dict[str, list[Any]] = {}
     named: dict[str, Any] = {}

@@ -39,7 +39,7 @@ def may_repeat(size: Dim, other: Dim) -> bool:
     for small, rest in itertools.product((0, 1, 2, 3), (0, 1, 5)):
         for chosen in symbols:
             values = {each: small if each is chosen else rest for each in symbols}
-            if sizes.evaluate(size, values) == 1 and sizes.evaluate(other, values) > 1:
+            if sizes.evaluate(size, values) == 1 and sizes.evaluate(other, values) != 1:
                 return True
     return False
 

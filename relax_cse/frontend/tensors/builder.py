@@ -106,14 +106,6 @@ class Builder:
     def is_visible(self, size: Dim) -> bool:
         return all(sizes.of_atom(each) in self.scope.symbols for each in sizes.symbols(size))
 
-    def is_plain(self, size: Dim) -> bool:
-        """Whether it is made of sums, products and quotients by a number, which TVM does well on."""
-        return all(
-            not atom.args
-            or (atom.name == "div" and isinstance(atom.args[1], int) and self.is_plain(atom.args[0]))
-            for atom in sizes.atoms(size)
-        )
-
     def is_from_inputs(self, size: Dim) -> bool:
         return sizes.symbols(size) <= self._inputs
 
@@ -122,17 +114,13 @@ class Builder:
         if isinstance(size, int):
             return _number(size)
         if size not in self.scope.spellings:
-            terms = (
-                functools.reduce(operator.mul, [*map(self._spell_atom, product), _number(factor)])
-                for product, factor in reversed(size.terms.items())
-            )
-            self.scope.spellings[size] = functools.reduce(operator.add, terms)
+            self.scope.spellings[size] = _sum(size, self._spell_atom)
         return self.scope.spellings[size]
 
     def shape(self, dims: Sequence[Dim]) -> Any:
         for size in dims:
             spelt = self.spell(size)
-            if collect(spelt, tirx.Select, tirx.Min, tirx.Max):
+            if collect(spelt, tirx.FloorDiv, tirx.Select, tirx.Min, tirx.Max):
                 self.scope.spellings[size] = self._named(size, spelt)
         return relax.ShapeExpr([*map(self.spell, dims)])
 
@@ -181,6 +169,14 @@ class Builder:
             return value
         return self.cast(value, relax.TensorType(spelt, value.ty.dtype))
 
+    def result(self, value: Any, shape: Sequence[Dim]) -> Any:
+        """With a type in the inputs' symbols if one is short, since callers see no others."""
+        if all(map(sizes.is_polynomial, shape)) or not all(map(_is_short, shape)):
+            return value
+        if not all(map(self.is_from_inputs, shape)):
+            return value
+        return self.cast(value, relax.TensorType([*map(self._written_out, shape)], value.ty.dtype))
+
     def require(self, condition: Dim, message: str) -> None:
         """Refuse the model if `condition` is false. If that cannot be told, the library checks."""
         if condition == 0:
@@ -212,7 +208,10 @@ class Builder:
         return var
 
     def _named(self, size: Dim, spelt: Any) -> Any:
-        """A symbol for `size`, which must not be negative, since TVM takes no symbol to be."""
+        """A symbol for `size`, which must not be negative, since TVM takes no symbol to be.
+
+        So types hold only polynomials. A quotient in a kernel's sizes makes LLVM ten times slower.
+        """
         var = self._declare(size, self.identifier("size"))
         # `CanonicalizeBindings` inlines a definition that it can see, and botches a chain of them.
         shape, ty = relax.ShapeExpr([spelt]), relax.ShapeType(ndim=1)
@@ -224,8 +223,7 @@ class Builder:
         if (size := sizes.of_atom(atom)) in self.scope.symbols:
             return self.scope.symbols[size]
         spelt = _SPELLINGS[atom.name](*map(self.spell, atom.args))
-        is_plain = atom.name == "div" and isinstance(atom.args[1], int)
-        return spelt if is_plain or sizes.bounds(size)[0] < 0 else self._named(size, spelt)
+        return spelt if sizes.bounds(size)[0] < 0 else self._named(size, spelt)
 
     def test(self, condition: Dim) -> Any:
         """What an `if` can branch on."""
@@ -237,6 +235,14 @@ class Builder:
         if atom is None or not atom.args:
             return self.spell(condition)
         return _SPELLINGS[atom.name](*map(self._inline, atom.args))
+
+    def _written_out(self, size: Dim) -> Any:
+        def written(atom: Atom) -> Any:
+            if not atom.args:
+                return self._spell_atom(atom)
+            return _SPELLINGS[atom.name](*map(self._written_out, atom.args))
+
+        return _sum(size, written)
 
     def _append(self, call: Any, about: Dim) -> Any:
         call = self.tvm.normalize(call)
@@ -251,6 +257,18 @@ class Builder:
 
 def _number(value: int) -> Any:
     return tirx.IntImm("int64", value)
+
+
+def _sum(size: Dim, spell_atom: Callable[[Atom], Any]) -> Any:
+    total = _number(0)
+    for product, factor in sorted(sizes.terms(size).items(), key=lambda t: (not t[0], t[1] < 0)):
+        term = functools.reduce(operator.mul, [*map(spell_atom, product), _number(abs(factor))])
+        total = total - term if factor < 0 else total + term
+    return total
+
+
+def _is_short(size: Dim) -> bool:
+    return all(sizes.is_polynomial(arg) for atom in sizes.atoms(size) for arg in atom.args)
 
 
 def _is_alike(a: Any, b: Any) -> bool:

@@ -115,7 +115,7 @@ class _Loop:
         self._count, self._step, self._stops = count, step, starts is not None
         flag = constant(True) if starts is None else layout.reshape(starts.astype("bool"), ())
         self._state, self._patterns = [flag, *state], [(), *patterns]
-        self._outputs: Sequence[Tensor] = ()
+        self._rows: list[tuple[Pattern, str]] = []  # of the outputs of one step
         self._captured: list[Any] = []
         self._symbols = [*self._builder.scope.symbols.values()]
         self._callee = tvm.ir.GlobalVar(self._builder.identifier("loop"))
@@ -142,7 +142,7 @@ class _Loop:
                 *(x.var for x in state),
                 *self._captured,
             ]
-            ranks = [(x.ndim, x.dtype) for x in state] + [(x.ndim + 1, x.dtype) for x in self._outputs]
+            ranks = [(x.ndim, x.dtype) for x in state] + [(len(row) + 1, ty) for row, ty in self._rows]
             ty = tvm.ir.TupleType([relax.TensorType(None, dtype, ndim=n) for n, dtype in ranks])
             self._callee = builder.tvm.add_func(
                 relax.Function.create_empty(params, ty), self._callee.name_hint
@@ -151,7 +151,7 @@ class _Loop:
             with builder.nested() as inner:
                 rest = branch(
                     sizes.equal(steps, 0),
-                    lambda: [*state, *(layout.empty((0, *x.shape), x.dtype) for x in self._outputs)],
+                    lambda: [*state, *(_no_rows(*each) for each in self._rows)],
                     lambda: self._halves(start, count, state),
                 )
                 others = builder.body(inner, relax.Tuple([x.expr for x in rest]))
@@ -161,7 +161,7 @@ class _Loop:
 
     def _once(self, index: Dim, state: list[Tensor], outer: Any) -> Any:
         sizes.assume(sizes.less(index, self._count))
-        after, self._outputs, goes_on = self._step(index, state[1:])
+        after, outputs, goes_on = self._step(index, state[1:])
         flag = state[0] if goes_on is None else layout.reshape(goes_on.astype("bool"), ())
         looser = []
         for old, new, pattern in zip(state[1:], after, self._patterns[1:], strict=True):
@@ -170,23 +170,36 @@ class _Loop:
             looser.append(tuple(a if a == b else None for a, b in zip(pattern, new.shape, strict=True)))
         if looser != self._patterns[1:]:
             raise _Changes([*looser])
-        if not all(sizes.of_atom(each) in outer.symbols for x in self._outputs for each in sizes.symbols(*x.shape)):
-            raise NeedsNumber("the shape of an output that it stacks may differ between steps")
-        stacked = (layout.unsqueeze(x, 0) for x in self._outputs)
+        self._rows = [
+            ([size if _is_outer(size, outer) else None for size in x.shape], x.dtype) for x in outputs
+        ]
+        stacked = (layout.unsqueeze(x, 0) for x in outputs)
         return relax.Tuple([x.expr for x in (flag, *after, *stacked)])
 
     def _halves(self, start: Dim, count: Dim, state: list[Tensor]) -> list[Tensor]:
         half = count // 2
         state, early = self._call(start, half, state)
-        state, late = self._call(start + half, count - half, state)
-        return [*state, *(layout.concat(pair, 0) for pair in zip(early, late, strict=True))]
+
+        def rest() -> list[Tensor]:
+            last, late = self._call(start + half, count - half, state)
+            return [*last, *(layout.concat(pair, 0) for pair in zip(early, late, strict=True))]
+
+        return branch(truth(state[0]) if self._stops else 1, rest, lambda: [*state, *early])
 
     def _call(self, start: Dim, count: Dim, state: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         shapes = relax.ShapeExpr(self._symbols), self._builder.shape([start, count])
         call = relax.Call(self._callee, [*shapes, *(x.expr for x in state), *self._captured])
-        stacks = [(None if self._stops else count, *x.shape) for x in self._outputs]
+        stacks = [(None if self._stops else count, *row) for row, _ in self._rows]
         results = _fields(call, [*self._patterns, *stacks])
         return results[: len(state)], results[len(state) :]
+
+
+def _is_outer(size: Dim, outer: Any) -> bool:
+    return all(sizes.of_atom(each) in outer.symbols for each in sizes.symbols(size))
+
+
+def _no_rows(row: Pattern, dtype: str) -> Tensor:
+    return layout.empty([0, *(0 if size is None else size for size in row)], dtype)
 
 
 def _shape(pattern: Pattern) -> tuple[Dim, ...]:

@@ -67,9 +67,13 @@ class Size:
         return isinstance(other, Size) and self.terms == other.terms
 
     def __add__(self, other: Dim) -> Dim:
+        if not isinstance(other, int | Size):
+            return NotImplemented
         return _polynomial([*self.terms.items(), *terms(other).items()])
 
     def __mul__(self, other: Dim) -> Dim:
+        if not isinstance(other, int | Size):
+            return NotImplemented
         pairs = itertools.product(self.terms.items(), terms(other).items())
         return _polynomial((left + right, a * b) for (left, a), (right, b) in pairs)
 
@@ -157,6 +161,11 @@ def atoms(*sizes: Dim) -> list[Atom]:
 
 def symbols(*sizes: Dim) -> set[Atom]:
     return {each for atom in atoms(*sizes) for each in atom.symbols}
+
+
+def is_polynomial(size: Dim) -> bool:
+    """Whether it is one in symbols alone."""
+    return not any(atom.args for atom in atoms(size))
 
 
 def evaluate(size: Dim, values: dict[Atom, int]) -> int:

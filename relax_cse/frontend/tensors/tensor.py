@@ -139,7 +139,7 @@ class Tensor:
 
     def __xor__(self, other: Operand) -> "Tensor":
         if self.dtype == "bool":
-            return ~equal(self, other)
+            return (self | other) & ~(self & other)
         return pointwise(relax.op.bitwise_xor, np.bitwise_xor)(self, other)
 
     def __invert__(self) -> "Tensor":
@@ -203,11 +203,11 @@ def emit(value: Any) -> Tensor:
     extents = var.ty.shape.values
     shape = tuple(map(builder.read, extents))
     for size, extent in zip(shape, extents, strict=True):
-        if isinstance(size, Size) and size not in builder.scope.symbols:
-            # TVM's spelling of a new size saves a cast.
-            if len(collect(extent, tvm.ir.Var)) == len(sizes.symbols(size)):
-                builder.scope.spellings.setdefault(size, extent)
+        if isinstance(size, Size):
             sizes.assume_natural(size)
+            is_simple = len(collect(extent, tvm.ir.Var)) == sum(map(len, size.terms))
+            if is_simple and sizes.is_polynomial(size) and not collect(extent, tirx.FloorDiv):
+                builder.scope.spellings.setdefault(size, extent)  # which saves a cast
     return Tensor(shape, str(var.ty.dtype.dtype), builder.with_shape(var, shape))
 
 
@@ -299,6 +299,8 @@ def held(x: Tensor, shape: Sequence[Dim]) -> Tensor:
 
 
 def equal(a: Tensor, b: Operand) -> Tensor:
+    if a.dtype == "bool":  # TVM generates invalid code to compare two booleans
+        return ~(a ^ b)
     return _comparison(relax.op.equal, np.equal, sizes.equal)(a, b)
 
 

@@ -141,8 +141,8 @@ def _call(node: Any, args: Sequence[Any], options: dict[str, Any]) -> Any:
     if "out" in honoured:
         first = torch.utils._pytree.tree_leaves(node.meta["val"])[0]
         options = {**options, "out": dtype_name(first.dtype)}
-    if "source" in honoured:
-        options = {**options, "source": node.args[0].meta["val"]}
+    if "fake" in honoured:
+        options = {**options, "fake": node.args[0].meta["val"]}
     return converter(*args, **options)
 
 

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-import torch._decomp
 import tvm
 from torch.export.graph_signature import InputKind, OutputKind
 
@@ -19,16 +18,15 @@ from relax_cse.frontend.tensors.builder import Builder, current
 from relax_cse.frontend.tensors.sizes import Dim
 from relax_cse.frontend.tensors.tensor import Tensor
 from relax_cse.frontend.torch import archive, graphs
-from relax_cse.frontend.torch.registry import CONVERTERS, dtype_name, op_name, scalar_dtype
-
-_TRACED_FROM = 2  # torch states this as the least size wherever it has none, and runs smaller ones
+from relax_cse.frontend.torch.decomposing import TRACED_FROM, decomposed
+from relax_cse.frontend.torch.registry import dtype_name, scalar_dtype
 
 
 def read(data: bytes, source: str, shapes: Mapping[str, Shape], is_strict: bool) -> tvm.IRModule:
     saved = archive.read(data, source)
     examples = _user_inputs(saved.program)
     with explained(f"torch cannot decompose {source}"):
-        program = _decomposed(saved.program)
+        program, assumed = decomposed(saved.program)
     _check_pure(program, source)
     importer = graphs.Importer(source)
     importer.check_ops(program.graph_module)
@@ -39,6 +37,9 @@ def read(data: bytes, source: str, shapes: Mapping[str, Shape], is_strict: bool)
         ]
         _check_ranges(saved.program, examples, importer.symbols)
         _check_guards(saved, given)
+        for text in assumed:
+            holds = formula(text, importer.symbols.get, has_floats=True)
+            current().require(holds, f"torch has decomposed the model only for sizes with {text}")
         pending = iter(given)
         arguments = [
             next(pending) if spec.kind is InputKind.USER_INPUT else _weight(program, spec)
@@ -56,29 +57,6 @@ def _user_inputs(program: Any) -> dict[str, Any]:
         for node, spec in zip(nodes, program.graph_signature.input_specs, strict=True)
         if spec.kind is InputKind.USER_INPUT
     }
-
-
-@functools.cache
-def _decompositions() -> dict[Any, Any]:
-    """All that torch has, for the ops that have no converter."""
-    more = {
-        op: rule
-        for op, rule in torch._decomp.decomposition_table.items()
-        if isinstance(op, torch._ops.OpOverload) and not op._schema.is_mutable
-    }
-    every = more | torch.export.default_decompositions().materialize()
-    return {op: rule for op, rule in every.items() if op_name(op) not in CONVERTERS}
-
-
-def _decomposed(program: Any) -> Any:
-    """This also replaces each write in place by a copy."""
-    mode = torch._guards.detect_fake_mode([node.meta.get("val") for node in program.graph.nodes])
-    if mode and mode.shape_env:
-        # Loading files derived sizes such as `2*n` among the symbols, and decomposing then fails.
-        ranges = mode.shape_env.var_to_range
-        for key in [key for key in ranges if not key.is_Symbol]:
-            del ranges[key]
-    return program.run_decompositions(_decompositions())
 
 
 def _check_pure(program: Any, source: str) -> None:
@@ -142,16 +120,12 @@ def _check_ranges(program: Any, examples: Mapping[str, Any], known: Mapping[str,
     for symbol, ends in program.range_constraints.items():
         if (text := str(symbol)) in known and text in places:
             start = f"{places[text]} was exported for sizes of"
-            if ends.lower > _TRACED_FROM and symbol.is_Symbol | (ends.lower > _least(symbol)):
+            if ends.lower > symbol.subs(dict.fromkeys(symbol.free_symbols, TRACED_FROM)):
                 holds = sizes.less_equal(int(ends.lower), known[text])
                 current().require(holds, f"{start} at least {ends.lower}")
             if ends.upper < sizes.LARGEST:
                 holds = sizes.less_equal(known[text], int(ends.upper))
                 current().require(holds, f"{start} at most {ends.upper}")
-
-
-def _least(derived: Any) -> Any:
-    return derived.subs(dict.fromkeys(derived.free_symbols, _TRACED_FROM))
 
 
 def _check_guards(saved: archive.Archive, given: list[Any]) -> None:

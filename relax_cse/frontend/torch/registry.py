@@ -3,7 +3,7 @@
 A converter takes the arguments of the op's schema: the positional ones in order, and the others by
 name. Its signature is the list of what it honours: any other argument that is not at its default is
 refused. One named `out` is given the dtype that the file states for the first result. One named
-`source` is given the fake tensor of the first operand. A result that
+`fake` is given the fake tensor of the first operand. A result that
 is costly and seldom used may be returned as a function of no arguments.
 """
 
@@ -20,6 +20,7 @@ from relax_cse.frontend.tensors.tensor import Tensor
 Converter = TypeVar("Converter", bound=Callable[..., Any])
 
 CONVERTERS: dict[str, Callable[..., Any]] = {}
+RECURRENT = ("rnn_tanh.input", "rnn_relu.input", "gru.input", "lstm.input")
 
 
 def converts(names: str) -> Callable[[Converter], Converter]:

@@ -1,14 +1,13 @@
 """Gathering, scattering, selecting and sorting."""
 
+import math
 from typing import Any
-
-from tvm import relax
 
 from relax_cse.frontend.errors import Refusal
 from relax_cse.frontend.onnx.registry import Integers, converts, integers
-from relax_cse.frontend.tensors import indexing, layout, sizes, values
+from relax_cse.frontend.tensors import control, indexing, layout, reductions, sizes, values
 from relax_cse.frontend.tensors.arithmetic import maximum, minimum, remainder, where
-from relax_cse.frontend.tensors.builder import current
+from relax_cse.frontend.tensors.sizes import Dim
 from relax_cse.frontend.tensors.layers import option
 from relax_cse.frontend.tensors.tensor import Tensor, axis_of, constant, emit, equal, held
 
@@ -122,16 +121,31 @@ def _non_max_suppression(
     *,
     center_point_box: int,
 ) -> Tensor:
-    """TVM's converter ignores thresholds that are not constants, and returns unused rows."""
+    """Each step takes the best box that is left in every class, and drops those that it overlaps."""
     if most is None or 0 in scores.shape:
         return layout.empty([0, 3], "int64")
     batch, _, count = scores.shape
-    a, b = layout.split(held(boxes, [batch, count, 4]), [2, 2], 2)
-    a, b = (a - b * 0.5, a + b * 0.5) if center_point_box else (minimum(a, b), maximum(a, b))
-    overlap = constant(0, "float32") if overlap is None else overlap
-    least = constant(float("-inf"), "float32") if least is None else least
-    limits = [layout.reshape(each, ()).expr for each in (minimum(most, count), overlap, least)]
-    corners = layout.concat([a, b], 2).expr
-    found = current().bind(relax.op.vision.all_class_non_max_suppression(corners, scores.expr, *limits))
-    rows, used = emit(found[0]), where(most > 0, emit(found[1]), 0)
-    return layout.narrow(rows, 0, 0, sizes.minimum(values.integer(used, True), rows.shape[0]))
+    a, b = layout.split(layout.unsqueeze(held(boxes, [batch, count, 4]), 1), [2, 2], 3)
+    ends = (a - b * 0.5, a + b * 0.5) if center_point_box else (minimum(a, b), maximum(a, b))
+    limit = 0 if overlap is None else layout.reshape(overlap, ())
+
+    def area(low: Tensor, high: Tensor) -> Tensor:
+        return reductions.product(maximum(high - low, 0), [3])
+
+    def step(_: Dim, state: list[Tensor]) -> control.Step:
+        (left,) = state
+        best = reductions.arg_extreme(where(left, scores, -math.inf), 2, largest=True, keep=True)
+        image = layout.positions(scores.shape, 0)
+        low, high = (indexing.gather(each, [image, constant(0), best]) for each in ends)
+        shared = area(maximum(low, ends[0]), minimum(high, ends[1]))
+        is_near = shared / (area(low, high) + area(*ends) - shared) > limit
+        rest = left & ~is_near & ~equal(layout.iota(count), best)
+        picked = where(reductions.amax(left, [2], True), best, -1)
+        return control.Step([rest], [layout.squeeze(picked, 2)], reductions.amax(rest, [0, 1, 2]))
+
+    left = scores > (-math.inf if least is None else layout.reshape(least, ()))
+    steps = sizes.minimum(values.integer(most, is_natural=True), count)
+    _, (picks,) = control.loop(steps, [left], step, reductions.amax(left, [0, 1, 2]))
+    picks = layout.move_axis(picks, 0, 2)
+    places = indexing.nonzero(picks >= 0)
+    return layout.stack([*places[:2], indexing.gather(picks, places)], 1)

@@ -127,7 +127,8 @@ def _squeeze(x: Tensor, axes: Integers | None = None) -> Any:
         if not all(map(current().is_from_inputs, x.shape)):
             raise NeedsNumber("it names no axes, so the rank of its result depends on data")
         return layout.squeeze_units(x, range(x.ndim))
-    return over_axes(axes, x.ndim, lambda chosen: layout.squeeze(x, *chosen), is_set=True)
+    others = [axis for axis, size in enumerate(x.shape) if sizes.equal(size, 1) == 0]
+    return over_axes(axes, x.ndim, lambda chosen: layout.squeeze(x, *chosen), True, others)
 
 
 @converts("Unsqueeze")

@@ -99,7 +99,10 @@ def _conv_transpose(
 
 @converts("AveragePool")
 def _average_pool(x: Tensor, *, count_include_pad: int = 0, **how: Any) -> Tensor:
-    return windows.average_pool(x, sliding(x, **how), bool(count_include_pad))
+    found = sliding(x, **how)
+    if count_include_pad and any(each.rounds_up and each.dilation > 1 for each in found):
+        raise Refusal("ONNX and ONNX Runtime disagree on ceil_mode with count_include_pad and dilations")
+    return windows.average_pool(x, found, bool(count_include_pad))
 
 
 @converts("LpPool")

@@ -151,4 +151,4 @@ _CELLS: dict[str, Callable[[Weights, Any], Cell]] = {
     "lstm": lambda hidden, p: recurrent.lstm(hidden, "ifco", [sigmoid, tanh, tanh], None, p),
 }
 for _name, _cell in _CELLS.items():
-    converts(f"{_name}.input")(functools.partial(_recurrent, _cell))
+    converts(f"relax_cse.{_name}")(functools.partial(_recurrent, _cell))

@@ -187,10 +187,10 @@ def _unfold(x: Tensor, axis: int, size: int, step: int) -> Tensor:
 
 
 @converts("as_strided prims.as_strided")
-def _as_strided(x: Tensor, shape: Shape, strides: Shape, offset: Any, *, source: Any) -> Tensor:
+def _as_strided(x: Tensor, shape: Shape, strides: Shape, offset: Any, *, fake: Any) -> Tensor:
     """It reads the storage under `x`. That is known only if `x` is all of it, in some order."""
-    order = source.dim_order()
-    if str(source.storage_offset()) != "0" or not source.permute(order).is_contiguous():
+    order = fake.dim_order()
+    if str(fake.storage_offset()) != "0" or not fake.permute(order).is_contiguous():
         raise Refusal("it reads the storage under a view")
     places = constant(0 if offset is None else offset, "int64")
     for axis, stride in enumerate(strides):
