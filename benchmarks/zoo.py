@@ -35,8 +35,8 @@ def _pair(unseen: bool) -> Inputs:
     return _text(unseen) | _answer(unseen)
 
 
-def _image(unseen: bool) -> Inputs:
-    return {"pixel_values": torch.randn(3 if unseen else 2, 3, 32, 32)}
+def _image(unseen: bool, side: int = 32) -> Inputs:
+    return {"pixel_values": torch.randn(3 if unseen else 2, 3, side, side)}
 
 
 def _any_image(unseen: bool) -> Inputs:
@@ -109,7 +109,7 @@ ARCHITECTURES = {
     **_of("vision", _any_image, "Dinov2Model", **_PATCHES),
     **_of("vision", _any_image, "ResNetModel RegNetModel", embedding_size=8, **_STAGES),
     **_of("vision", _any_image, "ConvNextModel", num_stages=2, **_STAGES),
-    **_of("vision", _image, "MobileNetV2Model", depth_multiplier=0.25, initializer_range=0.4),
+    **_of("vision", lambda unseen: _image(unseen, 128), "MobileNetV2Model", depth_multiplier=0.25),
     **_of(
         "vision",
         _image,
@@ -144,6 +144,18 @@ ARCHITECTURES = {
 }
 
 FORMATS = {"pt2": ".pt2", "onnx": ".onnx", "traced": ".traced.onnx"}
+
+
+def seeded(architecture: Architecture) -> torch.nn.Module:
+    """In eval mode. Batch norms take the statistics of one batch, or a deep net's signal dies."""
+    torch.manual_seed(0)
+    model = architecture.model().eval()
+    for each in model.modules():
+        if isinstance(each, torch.nn.BatchNorm2d):
+            each.momentum = 1.0
+            each.train()
+    results(model, architecture.inputs(False))
+    return model.eval()
 
 
 def export(model: torch.nn.Module, seen: Inputs, unseen: Inputs, kind: str, path: Path) -> None:

@@ -1,6 +1,7 @@
 """The passes that take a module to the form that TVM's code generator reads, in order."""
 
 import math
+from collections.abc import Iterator
 
 import tvm
 from tvm import relax, tirx
@@ -11,11 +12,14 @@ from relax_cse.analysis import types
 from relax_cse.analysis.calls import needs_kernel
 from relax_cse.backend import closures, kernel_fusion, targets, transposes, workarounds
 from relax_cse.backend.build_report import BuildReport, failure
+from relax_cse.backend.isolation import ChildError, isolated
 from relax_cse.backend.scheduling import schedule_kernels
 from relax_cse.ir import blocks
 from relax_cse.ir.ffi import op_name
 from relax_cse.passes.tvm_lock import BUILDING
 from relax_cse.pipeline.optimize import Optimize
+
+_TIMEOUT = 3600.0
 
 
 def lower(
@@ -33,6 +37,20 @@ def lower(
             mod = transform.RewriteCUDAGraph()(mod)
         mod = _to_builtins(mod)
     return mod, BuildReport(str(target), tuple(kernels), launches, planned_bytes, notes)
+
+
+def obstacle(mod: tvm.IRModule) -> str | None:
+    """Why some op of `mod` cannot be made a kernel, if one cannot. It is what most builds fail on."""
+
+    def job() -> Iterator[None]:
+        with targets.resolve("llvm"):
+            _to_kernels(mod, schedule=False)
+        yield None
+
+    try:
+        return next(isolated(job, _TIMEOUT))
+    except ChildError as error:
+        return f"lowering it {error}"
 
 
 def _to_kernels(mod: tvm.IRModule, schedule: bool) -> tvm.IRModule:

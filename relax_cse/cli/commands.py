@@ -9,6 +9,7 @@ import tvm
 
 from relax_cse.backend.build import build as build_module
 from relax_cse.backend.equivalence import check_equivalent
+from relax_cse.backend.lowering import obstacle
 from relax_cse.cli import bench, catalogue, files, models, page, script, tables
 from relax_cse.cli.errors import BAD_INPUT, DIFFERENT, DONE, InputError
 from relax_cse.cli.terminal import Terminal
@@ -36,6 +37,9 @@ def optimize(options: Namespace, terminal: Terminal) -> int:
         status, findings["check"] = _compare(before, after, options, terminal, default)
     if output is not None and status == DONE:
         _write_module(after, output, terminal)
+        with terminal.step("checking that it can be built"):
+            if found := obstacle(after):
+                terminal.say(f"Warning: the output cannot be built: {found}", "yellow")
     if options.json:
         terminal.json(findings)
     tables.show_summary(terminal, report)

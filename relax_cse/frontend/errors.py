@@ -32,7 +32,7 @@ def cause(error: BaseException) -> str:
     """The message of `error`, without any stack trace that a library has pasted into it."""
     if isinstance(error, OSError) and error.strerror:
         return error.strerror
-    text = re.sub(r"(?s)(Traceback|Stack trace)\b.*", "", str(error)).strip()
+    text = re.sub(r"(?s)(Traceback|Original traceback|Stack trace)\b.*", "", str(error)).strip()
     text = re.sub(r"Check failed: .*? is false: (?=\S)", "", text)
     if not text or isinstance(error, KeyError):
         text = f"{type(error).__name__} {text}".strip()

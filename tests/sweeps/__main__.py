@@ -30,6 +30,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suite", choices=SUITES)
     parser.add_argument("pattern", nargs="?", default="", help="only cases whose names match")
+    parser.add_argument("--variant", default="plain", help="plain, dynamic, or for onnx, constant")
     parser.add_argument("--part", default="1/1", help="such as 1/2, to share the work")
     parser.add_argument("--log", help="verdicts are added to this file, and those in it are kept")
     options = parser.parse_args()
@@ -40,7 +41,7 @@ def main():
         log.seek(0)
         verdicts = {name: Verdict(*rest) for name, *rest in map(json.loads, log)}
         for name in (name for name in names if name not in verdicts):
-            verdicts[name] = verdict = suite.judge(name)
+            verdicts[name] = verdict = suite.judge(name, options.variant)
             print(json.dumps([name, *verdict]), file=log)
             if verdict.kind not in (RIGHT, SKIPPED):
                 print(name, verdict.kind, verdict.detail[:300].replace("\n", " "), flush=True)

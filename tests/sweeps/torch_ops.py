@@ -14,6 +14,7 @@ from relax_cse.frontend.torch import decomposing, reader  # noqa: F401  (once, a
 from tests.sweeps.verdicts import REFUSED, RIGHT, SKIPPED, WRONG, Verdict, in_child, judge_file
 
 DTYPES = torch.float32, torch.int64, torch.bool
+VARIANTS = {"plain": torch.export.Dim.STATIC, "dynamic": torch.export.Dim.AUTO}
 SAMPLES = 4  # of each op and dtype, chosen by a seed and exported as one program
 _RANDOM = """bernoulli cauchy exponential geometric log_normal multinomial normal rand_like randint
     randint_like randn randn_like uniform nn.functional.alpha_dropout nn.functional.dropout
@@ -66,12 +67,14 @@ def _array(value):
     return torch.as_tensor(value).detach().resolve_conj().numpy()
 
 
-def _judge(op, samples, folder):
+def _judge(op, samples, variant, folder):
     try:
         model = _Calls(op, samples)
         inputs = [*map(_array, model.inputs)]
         wanted = [*map(_array, model(*(x.clone() for x in model.inputs)))]
-        program = torch.export.export(model, tuple(x.clone() for x in model.inputs))
+        sizes = tuple([VARIANTS[variant]] * x.ndim for x in model.inputs)
+        examples = tuple(x.clone() for x in model.inputs)
+        program = torch.export.export(model, examples, dynamic_shapes=(sizes,) if sizes else None)
         torch.export.save(program, folder / "m.pt2")
     except Exception as error:
         return Verdict(SKIPPED, f"{type(error).__name__}: {error}"[:200])
@@ -85,22 +88,22 @@ def _is_dropped(sample):
     return options.get("dropout_p") or options.get("training") is True
 
 
-def judge(name, seed=0, count=SAMPLES):
+def judge(name, variant="plain"):
     op, dtype = cases()[name]
 
     def job(folder):
         warnings.simplefilter("ignore")
         logging.disable(logging.ERROR)
-        torch.manual_seed(seed)
+        torch.manual_seed(0)
         every = [each for each in op.sample_inputs("cpu", dtype) if not _is_dropped(each)]
-        samples = random.Random(f"{name}{seed}").sample(every, min(count, len(every)))
-        verdict = _judge(op, samples, folder)
+        samples = random.Random(name + variant).sample(every, min(SAMPLES, len(every)))
+        verdict = _judge(op, samples, variant, folder)
         if verdict.kind not in (SKIPPED, REFUSED) or len(samples) < 2:
             return verdict
         if "these ops are not supported" in verdict.detail:
             return verdict
         # One sample that is refused, or cannot be exported, must not hide another that is wrong.
-        singles = [_judge(op, [each], folder) for each in samples]
+        singles = [_judge(op, [each], variant, folder) for each in samples]
         return min(singles, key=lambda each: _WORST_FIRST.index(each.kind))
 
     return in_child(job)

@@ -53,6 +53,17 @@ def _schema(domain: str, op: str, opset: int) -> Any:
     return None
 
 
+@functools.cache
+def _defining_schema(domain: str, op: str, opset: int) -> Any:
+    """One that has a function body. An op may have gained it later, with no other change."""
+    own = _schema(domain, op, opset)
+    for version in range(opset, onnx.defs.onnx_opset_version() + 1) if own else ():
+        later = _schema(domain, op, version)
+        if later.attributes.keys() == own.attributes.keys() and _body_versions(later):
+            return later
+    return None
+
+
 class Importer:
     def __init__(self, model: Any, source: str, array: Callable[[Any], Any]) -> None:
         self._model, self._source, self._array = model, source, array
@@ -77,10 +88,8 @@ class Importer:
                     seen.add(key)
                     function = self._functions[key]
                     yield from self._unknown(function.node, versions | opsets(function), seen)
-            elif key[:2] not in CONVERTERS:
-                schema = _schema(domain, node.op_type, versions.get(domain, 1))
-                if schema is None or not _body_versions(schema):
-                    yield node
+            elif key[:2] not in CONVERTERS and not _defining_schema(*key[:2], versions.get(domain, 1)):
+                yield node
 
     def _graph(self, graph: Any, outer: Values, frame: _Frame, given: Mapping[str, Any]) -> list[Any]:
         values = outer.new_child({each.name: each for each in graph.initializer})
@@ -167,7 +176,7 @@ class Importer:
         whole = _with_attributes(node, attributes)
         if (converter := CONVERTERS.get((domain, node.op_type))) is None:
             dtypes = _dtypes(schema, whole, inputs)
-            body = _body(schema, opset, whole, inputs)
+            body = _body(opset, whole, inputs)
             results = self._call(body, inputs, _Frame(frame.opsets, defaults | attributes, {}, True))
         else:
             dtypes = {} if frame.is_built_in else _dtypes(schema, whole, inputs)
@@ -269,10 +278,11 @@ def _body_versions(schema: Any) -> list[int]:
     return sorted({*schema.function_opset_versions, *schema.context_dependent_function_opset_versions})
 
 
-def _body(schema: Any, opset: int, node: Any, inputs: Sequence[Any]) -> Any:
+def _body(opset: int, node: Any, inputs: Sequence[Any]) -> Any:
     """The function that ONNX defines the op by. It may be written in a later opset than the op."""
-    if schema is None or not (versions := _body_versions(schema)):
+    if (schema := _defining_schema(_domain(node), node.op_type, opset)) is None:
         raise Refusal(f"its definition needs {node.op_type}, which is not supported")
+    versions = _body_versions(schema)
     version = max((each for each in versions if each <= opset), default=versions[0])
     if version in schema.function_opset_versions:
         data = schema.get_function_with_opset_version(version)
