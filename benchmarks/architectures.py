@@ -1,6 +1,6 @@
 """Many architectures, from file to library: python -m benchmarks.architectures [PATTERN]
 
-Each is exported with dynamic sizes, and compared with eager torch at sizes that the export never saw.
+Each is exported with dynamic sizes, and compared with eager torch at sizes that it never saw.
 """
 
 import argparse

@@ -26,7 +26,11 @@ from relax_cse.backend.isolation import isolated
 
 VOICE = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 PHONEMES = "ðə wˈɛðɚ ɪz vˈɛɹi nˈaɪs tədˈeɪ."  # noqa: RUF001  (The weather is very nice today.)
-SENTENCES = ["A gorgeous, witty and moving film.", "I want those two hours of my life back.", "Dull."]
+SENTENCES = [
+    "A gorgeous, witty and moving film.",
+    "I want those two hours of my life back.",
+    "Dull.",
+]
 
 
 class Case(NamedTuple):
@@ -87,7 +91,10 @@ def whisper() -> Case:
     tokens = model.generate(features, language="en", return_dict_in_generate=True).sequences[:, :-1]
     model.config.use_cache = False
     inputs = {"input_features": features.numpy(), "decoder_input_ids": tokens.numpy().copy()}
-    example = {"input_features": features.repeat(2, 1, 1), "decoder_input_ids": tokens[:, :5].repeat(2, 1)}
+    example = {
+        "input_features": features.repeat(2, 1, 1),
+        "decoder_input_ids": tokens[:, :5].repeat(2, 1),
+    }
 
     def reading(outputs: list[np.ndarray]) -> str:
         return processor.tokenizer.decode(outputs[0][0, 3:].argmax(-1), skip_special_tokens=True)

@@ -140,7 +140,8 @@ def _is_spelt_as_called(kernel: tirx.PrimFunc, call: relax.Call) -> bool:
 
     So each must use those of its call: no symbol for a number, and no simpler formula.
     """
-    pairs, symbols = [], {}
+    pairs: list[tuple[Any, Any]] = []
+    symbols = {}
     given = [*call.args[1].fields] if isinstance(call.args[1], relax.Tuple) else []
     types = [*call.args[1].ty.fields, *getattr(call.ty, "fields", [call.ty])]
     for index, (param, ty) in enumerate(zip(kernel.params, types, strict=False)):

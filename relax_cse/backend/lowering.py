@@ -13,7 +13,7 @@ from relax_cse.analysis.calls import needs_kernel
 from relax_cse.backend import closures, kernel_fusion, targets, transposes, workarounds
 from relax_cse.backend.build_report import BuildReport, failure
 from relax_cse.backend.isolation import ChildError, isolated
-from relax_cse.backend.scheduling import schedule_kernels
+from relax_cse.backend.scheduling import is_scalar_function, schedule_kernels
 from relax_cse.ir import blocks
 from relax_cse.ir.ffi import op_name
 from relax_cse.passes.tvm_lock import BUILDING
@@ -40,7 +40,7 @@ def lower(
 
 
 def obstacle(mod: tvm.IRModule) -> str | None:
-    """Why some op of `mod` cannot be made a kernel, if one cannot. It is what most builds fail on."""
+    """Why some op of `mod` cannot be made a kernel, if one cannot. Most builds that fail do so."""
 
     def job() -> Iterator[None]:
         with targets.resolve("llvm"):
@@ -116,7 +116,8 @@ def _count(mod: tvm.IRModule) -> tuple[int, int]:
             if not isinstance(call, relax.Call):
                 continue
             if isinstance(call.op, tvm.ir.GlobalVar):
-                launches += isinstance(mod[call.op], tirx.PrimFunc)
+                callee = mod[call.op]
+                launches += isinstance(callee, tirx.PrimFunc) and not is_scalar_function(callee)
             name = op_name(call)
             launches += name == "relax.vm.call_tir_dyn"
             if name == "relax.memory.alloc_storage":

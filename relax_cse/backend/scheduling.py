@@ -19,7 +19,7 @@ def schedule_kernels(
     """A GPU runs nothing without threads, so it gets a basic schedule even if not `enabled`."""
     result, reports = mod.clone(), []
     for var, kernel in mod.functions_items():
-        if isinstance(kernel, tirx.PrimFunc):
+        if isinstance(kernel, tirx.PrimFunc) and not is_scalar_function(kernel):
             own_target = kernel.attrs.get("target", target)
             with own_target:
                 if enabled and is_regular(kernel) and not kernel.attrs.get("tirx.is_scheduled"):
@@ -28,6 +28,12 @@ def schedule_kernels(
             result[var] = scheduled.with_attr("tirx.is_scheduled", True) if rules else kernel
             reports.append(KernelReport(str(var.name_hint), tuple(rules), note))
     return result, reports
+
+
+def is_scalar_function(kernel: tirx.PrimFunc) -> bool:
+    """One that the host runs on numbers alone, such as a check of sizes, is no kernel."""
+    is_on_host = bool(kernel.attrs.get("tirx.is_host_func"))
+    return is_on_host and all(isinstance(each.ty, tvm.ir.PrimType) for each in kernel.params)
 
 
 def _schedule(kernel: tirx.PrimFunc, target: Target, enabled: bool) -> _Scheduled:

@@ -31,5 +31,7 @@ def _run(options: argparse.Namespace) -> int:
             if options.debug:
                 terminal.say(traceback.format_exc())
             is_clear = isinstance(error, InputError | ImportError)
-            terminal.error(str(error) if is_clear else f"{terminal.last_step} failed: {cause(error)}")
+            terminal.error(
+                str(error) if is_clear else f"{terminal.last_step} failed: {cause(error)}"
+            )
         return BAD_INPUT

@@ -38,7 +38,9 @@ def make_parser() -> argparse.ArgumentParser:
         if inputs:
             _add_input_options(sub)
         sub.add_argument("--json", action="store_true", help="print the findings to stdout as JSON")
-        sub.add_argument("--debug", action="store_true", help="show tracebacks, and what TVM prints")
+        sub.add_argument(
+            "--debug", action="store_true", help="show tracebacks, and what TVM prints"
+        )
         return sub
 
     optimize = command("optimize", "remove redundant work, and show what went", "INPUT")

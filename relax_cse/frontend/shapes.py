@@ -43,7 +43,7 @@ def by_input(
     return found
 
 
-def check_fit(name: str, shape: Shape, declared: Sequence[Any], sizes: dict[Any, int]) -> None:
+def check_fit(name: str, shape: Shape, declared: Sequence[Any], sizes: dict[Any, Any]) -> None:
     """`declared` has a number, a symbol or None for each axis. `sizes` gains the symbols."""
     if len(shape) != len(declared):
         raise InputError(f"--shape gives `{name}` {len(shape)} axes, but it has {len(declared)}")

@@ -34,11 +34,15 @@ def input_size(text: str, named: Mapping[str, Dim]) -> "Dim | None":
 
 
 def module(inputs: Mapping[str, Tensor], outputs: Sequence[tuple[str, Any]]) -> tvm.IRModule:
-    """`main` returns its one output, or a tuple of them. An output is a tensor or a list of them."""
+    """`main` returns its one output, or a tuple of them. Each is a tensor or a list of tensors."""
     builder = current()
 
     def expr(value: Any) -> Any:
-        return builder.result(value.expr, value.shape) if isinstance(value, Tensor) else relax.Tuple([*map(expr, value)])
+        return (
+            builder.result(value.expr, value.shape)
+            if isinstance(value, Tensor)
+            else relax.Tuple([*map(expr, value)])
+        )
 
     values = [value for _, value in outputs]
     builder.name = "result"

@@ -151,3 +151,20 @@ def test_bad_usage(refused, arguments, message):
     assert message in refused(*arguments.split())
     assert os.listdir() == ["twins.py"]
     assert pathlib.Path("twins.py").read_text() == TWINS
+
+
+def test_debug_shows_the_traceback_and_what_was_printed(run, refused):
+    pathlib.Path("bad.py").write_text('import os\nos.write(1, b"noise")\n1 / 0\n')
+    assert "noise" not in refused("optimize", "bad.py")
+    status, out, err = run("optimize", "bad.py", "--debug")
+    assert (status, out) == (2, "")
+    assert "noise" in err and "Traceback" in err and "bad.py:3: division by zero" in err
+
+
+def test_optimize_warns_when_its_output_cannot_be_built(run):
+    pathlib.Path("vague.py").write_text(
+        '@R.function\ndef main(x: R.Tensor(ndim=2, dtype="float32")):\n    return R.exp(x)\n'
+    )
+    status, _, err = run("optimize", "vague.py")
+    assert status == 0 and "Warning: the output cannot be built" in err and "relax.exp" in err
+    assert "Warning" not in run("optimize", "twins.py").err

@@ -55,7 +55,11 @@ def _with_constants(model, calls):
     return [(inputs[:1], outputs)]
 
 
-VARIANTS = {"plain": lambda _, calls: calls, "dynamic": _with_unnamed_sizes, "constant": _with_constants}
+VARIANTS = {
+    "plain": lambda _, calls: calls,
+    "dynamic": _with_unnamed_sizes,
+    "constant": _with_constants,
+}
 
 
 def judge(name, variant="plain"):

@@ -50,6 +50,10 @@ class _Calls(torch.nn.Module):
     def __init__(self, op, samples):
         super().__init__()
         self.op = op.op
+        # torch does not say which of equal elements these pick. Floats show their indices.
+        self.has_ties = (
+            op.name in ("kthvalue", "median", "topk") and not samples[0].input.is_floating_point()
+        )
         self.leaves, self.spec = pytree.tree_flatten([(s.input, s.args, s.kwargs) for s in samples])
         self.inputs = [x.contiguous().clone() for x in self.leaves if torch.is_tensor(x)]
 
@@ -58,6 +62,8 @@ class _Calls(torch.nn.Module):
         leaves = [next(given) if torch.is_tensor(x) else x for x in self.leaves]
         calls = pytree.tree_unflatten(leaves, self.spec)
         results = [self.op(first, *rest, **options) for first, rest, options in calls]
+        if self.has_ties:
+            results = [pytree.tree_leaves(each)[0] for each in results]
         return tuple(x for x in pytree.tree_leaves(results) if x is not None)
 
 

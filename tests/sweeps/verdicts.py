@@ -27,7 +27,9 @@ def leaves(value):
 
 def runner(mod, **options):
     main = relax.VirtualMachine(relax_cse.build(mod, **options), tvm.cpu())["main"]
-    return lambda *inputs: leaves(main(*(tvm.runtime.tensor(np.array(x, order="C")) for x in inputs)))
+    return lambda *inputs: leaves(
+        main(*(tvm.runtime.tensor(np.array(x, order="C")) for x in inputs))
+    )
 
 
 def difference(found, wanted, rtol, atol):

@@ -14,7 +14,7 @@ from relax_cse.frontend.errors import InputError, Refusal
 from relax_cse.frontend.onnx import ops  # noqa: F401  (registers the converters)
 from relax_cse.frontend.onnx.registry import CONVERTERS, Node, dtype_name
 from relax_cse.frontend.tensors.builder import current
-from relax_cse.frontend.tensors.tensor import Tensor, constant, held, numpy_dtype
+from relax_cse.frontend.tensors.tensor import Tensor, constant, numpy_dtype
 
 _ADVICE = "Export the model without it, or cut the graph before it with onnx.utils.extract_model"
 _KIND = onnx.AttributeProto
@@ -88,10 +88,14 @@ class Importer:
                     seen.add(key)
                     function = self._functions[key]
                     yield from self._unknown(function.node, versions | opsets(function), seen)
-            elif key[:2] not in CONVERTERS and not _defining_schema(*key[:2], versions.get(domain, 1)):
+            elif key[:2] not in CONVERTERS and not _defining_schema(
+                *key[:2], versions.get(domain, 1)
+            ):
                 yield node
 
-    def _graph(self, graph: Any, outer: Values, frame: _Frame, given: Mapping[str, Any]) -> list[Any]:
+    def _graph(
+        self, graph: Any, outer: Values, frame: _Frame, given: Mapping[str, Any]
+    ) -> list[Any]:
         values = outer.new_child({each.name: each for each in graph.initializer})
         values.update({each.values.name: each for each in graph.sparse_initializer}, **given)
         stated = {each.name: each.type for each in (*graph.value_info, *graph.output)}
@@ -115,7 +119,9 @@ class Importer:
             return constant(self._array(proto), dtype_name(proto.data_type))
         entries, places = self._array(proto.values), self._array(proto.indices)
         dense = np.zeros(proto.dims, entries.dtype)
-        dense.flat[places if places.ndim == 1 else np.ravel_multi_index(places.T, dense.shape)] = entries
+        dense.flat[places if places.ndim == 1 else np.ravel_multi_index(places.T, dense.shape)] = (
+            entries
+        )
         return constant(dense)
 
     def _nodes(self, nodes: Iterable[Any], values: Values, frame: _Frame) -> None:
@@ -174,16 +180,21 @@ class Importer:
             if each.default_value.type
         }
         whole = _with_attributes(node, attributes)
+        results: Sequence[Any]
         if (converter := CONVERTERS.get((domain, node.op_type))) is None:
             dtypes = _dtypes(schema, whole, inputs)
             body = _body(opset, whole, inputs)
-            results = self._call(body, inputs, _Frame(frame.opsets, defaults | attributes, {}, True))
+            results = self._call(
+                body, inputs, _Frame(frame.opsets, defaults | attributes, {}, True)
+            )
         else:
             dtypes = {} if frame.is_built_in else _dtypes(schema, whole, inputs)
             options = self._options(converter, attributes, defaults, values, frame)
             if "node" in _signature(converter).parameters:
                 count = max((i + 1 for i, name in enumerate(node.output) if name), default=0)
-                options["node"] = Node(schema.since_version if schema else opset, count, len(node.output))
+                options["node"] = Node(
+                    schema.since_version if schema else opset, count, len(node.output)
+                )
             results = _applied(converter, inputs, options)
         for name, result in zip(node.output, results, strict=False):
             if isinstance(result, Tensor) and dtypes.get(name, result.dtype) != result.dtype:
@@ -191,8 +202,12 @@ class Importer:
         return results
 
     def _call(self, function: Any, inputs: Sequence[Any], frame: _Frame) -> list[Any]:
-        values = Values(dict.fromkeys(function.input) | dict(zip(function.input, inputs, strict=False)))
-        self._nodes(function.node, values, frame._replace(opsets={**frame.opsets, **opsets(function)}))
+        values = Values(
+            dict.fromkeys(function.input) | dict(zip(function.input, inputs, strict=False))
+        )
+        self._nodes(
+            function.node, values, frame._replace(opsets={**frame.opsets, **opsets(function)})
+        )
         return [values.get(name) for name in function.output]
 
     def _options(
@@ -214,7 +229,9 @@ class Importer:
             return self._constant(value)
         if proto.type == _KIND.GRAPH:
             names = [each.name for each in value.input]
-            return lambda *args: self._graph(value, values, frame, dict(zip(names, args, strict=True)))
+            return lambda *args: self._graph(
+                value, values, frame, dict(zip(names, args, strict=True))
+            )
         if proto.type == _KIND.STRINGS:
             return [each.decode() for each in value]
         return value.decode() if proto.type == _KIND.STRING else value
@@ -275,7 +292,9 @@ def _dtypes(schema: Any, node: Any, inputs: Sequence[Any]) -> dict[str, str]:
 
 
 def _body_versions(schema: Any) -> list[int]:
-    return sorted({*schema.function_opset_versions, *schema.context_dependent_function_opset_versions})
+    return sorted(
+        {*schema.function_opset_versions, *schema.context_dependent_function_opset_versions}
+    )
 
 
 def _body(opset: int, node: Any, inputs: Sequence[Any]) -> Any:

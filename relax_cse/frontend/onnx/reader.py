@@ -15,10 +15,10 @@ from relax_cse.frontend.onnx import graphs
 from relax_cse.frontend.onnx.registry import dtype_name
 from relax_cse.frontend.shapes import Shape, by_input, check_fit
 from relax_cse.frontend.tensors.builder import Builder, current
-from relax_cse.frontend.tensors.sizes import Dim
 from relax_cse.frontend.tensors.tensor import Tensor
 
 _OLDEST_OPSET = 7  # before it, ops broadcast by rules of their own
+_NO_NAMES = ("any", "dyn", "dynamic", "none", "null", "unk", "unknown")
 
 
 def read(data: bytes, source: str, shapes: Mapping[str, Shape], is_strict: bool) -> tvm.IRModule:
@@ -85,7 +85,9 @@ def _inputs(
     weights = {each.name for each in graph.initializer}
     weights |= {each.values.name for each in graph.sparse_initializer}
     types = {
-        each.name: each.type.optional_type.elem_type if each.type.HasField("optional_type") else each.type
+        each.name: each.type.optional_type.elem_type
+        if each.type.HasField("optional_type")
+        else each.type
         for each in graph.input
         if each.name not in weights
     }
@@ -128,4 +130,4 @@ def _declared(dim: Any) -> int | str | None:
     if dim.HasField("dim_value"):
         return int(dim.dim_value) if dim.dim_value >= 0 else None
     text = str(dim.dim_param).strip()
-    return text if re.search(r"[^\W\d]", text) and text.lower() not in ("none", "null") else None
+    return text if re.search(r"[^\W\d]", text) and text.lower() not in _NO_NAMES else None

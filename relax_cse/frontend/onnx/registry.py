@@ -50,10 +50,13 @@ def integers(given: "Integers | int", is_natural: bool = False) -> list[Dim]:
 
 
 def over_axes(
-    axes: "Integers | int", rank: int, body: Callable[[list[int]], Any], is_set: bool = False,
+    axes: "Integers | int",
+    rank: int,
+    body: Callable[[list[int]], Any],
+    is_set: bool = False,
     excluded: Sequence[int] = (),
 ) -> Any:
-    """`body` of the axes. If they depend on data, there is a branch for each way that they can be."""
+    """`body` of the axes. If they depend on data, each way that they can be gets a branch."""
     found = integers(axes)
     if all(isinstance(axis, int) for axis in found):
         return body([*map(int, found)])

@@ -175,9 +175,7 @@ def clip(x: Tensor, low: "Operand | None", high: "Operand | None") -> Tensor:
     return x if high is None else minimum(x, high)
 
 
-def _integer_division(
-    op: Any, on_sizes: Callable[[Dim, Dim], Dim], by_minus_one: Callable[[Tensor], Operand]
-) -> Callable[[Tensor, Operand], Tensor]:
+def _integer_division(op: Any, on_sizes: Callable[[Dim, Dim], Dim]) -> Callable[..., Tensor]:
     """A processor traps on a divisor of 0, and on the least integer over -1."""
     on_arrays = np.frompyfunc(on_sizes, 2, 1)
     plain = pointwise(op, lambda a, b: on_arrays(a.astype(object), b.astype(object)), on_sizes)
@@ -188,7 +186,8 @@ def _integer_division(
         is_safe = b.known is not None and not (b.known == -1).any()
         if is_safe or b.dtype.startswith("u"):
             return plain(a, b)
-        return where(equal(b, -1), by_minus_one(a), plain(a, where(equal(b, -1), 1, b)))
+        flips = equal(b, -1)
+        return plain(where(flips, -a, a), where(flips, 1, b))
 
     return apply
 
@@ -198,10 +197,10 @@ def _truncated(a: Dim, b: Dim) -> Dim:
     return sizes.select(sizes.equal(sizes.less(a, 0), sizes.less(b, 0)), magnitude, -magnitude)
 
 
-_quotient = _integer_division(relax.op.divide, _truncated, operator.neg)
-_floor_quotient = _integer_division(relax.op.floor_divide, operator.floordiv, operator.neg)
-_rest = _integer_division(relax.op.mod, lambda a, b: a - b * _truncated(a, b), lambda _: 0)
-_floor_rest = _integer_division(relax.op.floor_mod, operator.mod, lambda _: 0)
+_quotient = _integer_division(relax.op.divide, _truncated)
+_floor_quotient = _integer_division(relax.op.floor_divide, operator.floordiv)
+_rest = _integer_division(relax.op.mod, lambda a, b: a - b * _truncated(a, b))
+_floor_rest = _integer_division(relax.op.floor_mod, operator.mod)
 
 
 def truncate_divide(a: Tensor, b: Operand) -> Tensor:

@@ -19,7 +19,7 @@ from relax_cse.frontend.errors import Refusal
 from relax_cse.frontend.tensors import sizes
 from relax_cse.frontend.tensors.sizes import Atom, Dim, Size
 from relax_cse.ir import blocks
-from relax_cse.ir.ffi import collect, handle
+from relax_cse.ir.ffi import handle
 
 INT64 = tvm.ir.PrimType("int64")
 
@@ -38,7 +38,8 @@ _SPELLINGS: dict[str, Callable[..., Any]] = {
     "max": tirx.max,
     "natural": lambda a: (a >= 0).astype("int64"),
     "zero": lambda a: tirx.EQ(a, _number(0)).astype("int64"),
-    "select": lambda condition, a, b: tirx.Select(condition != 0, a, b),
+    # In an arm of a `Select`, TVM would simplify away the guard of a quotient, yet run both arms.
+    "select": lambda condition, a, b: condition * a + (1 - condition) * b,
     "broadcast": lambda *all_: functools.reduce(lambda a, b: tirx.Select(a == 1, b, a), all_),
 }
 
@@ -119,8 +120,8 @@ class Builder:
 
     def shape(self, dims: Sequence[Dim]) -> Any:
         for size in dims:
-            spelt = self.spell(size)
-            if collect(spelt, tirx.FloorDiv, tirx.Select, tirx.Min, tirx.Max):
+            spelt, named = self.spell(size), self.scope.symbols
+            if size not in named and any(sizes.of_atom(x) not in named for x in sizes.atoms(size)):
                 self.scope.spellings[size] = self._named(size, spelt)
         return relax.ShapeExpr([*map(self.spell, dims)])
 

@@ -79,7 +79,7 @@ def loop(
 ) -> tuple[list[Tensor], list[Tensor]]:
     """Run `step` on 0, 1, 2 and so on. Gives the last state, and each of the outputs stacked.
 
-    With `starts`, the loop runs only while that, and then each step's `goes_on`, is true.
+    The loop runs only while `starts`, and then each step's `goes_on`, is true.
     """
     patterns: list[Pattern] = [x.shape for x in state]
     while True:
@@ -112,9 +112,9 @@ class _Loop:
         starts: Tensor | None,
     ) -> None:
         self._builder = current()
-        self._count, self._step, self._stops = count, step, starts is not None
-        flag = constant(True) if starts is None else layout.reshape(starts.astype("bool"), ())
-        self._state, self._patterns = [flag, *state], [(), *patterns]
+        self._count, self._step = count, step
+        self._stops = False  # whether it may end before `count`
+        self._state, self._patterns = [self._flag(starts), *state], [(), *patterns]
         self._rows: list[tuple[Pattern, str]] = []  # of the outputs of one step
         self._captured: list[Any] = []
         self._symbols = [*self._builder.scope.symbols.values()]
@@ -124,6 +124,11 @@ class _Loop:
         self._define()
         state, outputs = self._call(0, self._count, self._state)
         return state[1:], outputs
+
+    def _flag(self, given: Tensor | None) -> Tensor:
+        flag = constant(True) if given is None else layout.reshape(given.astype("bool"), ())
+        self._stops |= not (flag.is_constant and flag.numbers() == [True])
+        return flag
 
     def _define(self) -> None:
         builder = self._builder
@@ -142,7 +147,9 @@ class _Loop:
                 *(x.var for x in state),
                 *self._captured,
             ]
-            ranks = [(x.ndim, x.dtype) for x in state] + [(len(row) + 1, ty) for row, ty in self._rows]
+            ranks = [(x.ndim, x.dtype) for x in state] + [
+                (len(row) + 1, ty) for row, ty in self._rows
+            ]
             ty = tvm.ir.TupleType([relax.TensorType(None, dtype, ndim=n) for n, dtype in ranks])
             self._callee = builder.tvm.add_func(
                 relax.Function.create_empty(params, ty), self._callee.name_hint
@@ -162,16 +169,19 @@ class _Loop:
     def _once(self, index: Dim, state: list[Tensor], outer: Any) -> Any:
         sizes.assume(sizes.less(index, self._count))
         after, outputs, goes_on = self._step(index, state[1:])
-        flag = state[0] if goes_on is None else layout.reshape(goes_on.astype("bool"), ())
+        flag = self._flag(goes_on)
         looser = []
         for old, new, pattern in zip(state[1:], after, self._patterns[1:], strict=True):
             if (old.ndim, old.dtype) != (new.ndim, new.dtype):
                 raise Refusal("a value that it carries changes its rank or its type")
-            looser.append(tuple(a if a == b else None for a, b in zip(pattern, new.shape, strict=True)))
+            looser.append(
+                tuple(a if a == b else None for a, b in zip(pattern, new.shape, strict=True))
+            )
         if looser != self._patterns[1:]:
             raise _Changes([*looser])
         self._rows = [
-            ([size if _is_outer(size, outer) else None for size in x.shape], x.dtype) for x in outputs
+            ([size if _is_outer(size, outer) else None for size in x.shape], x.dtype)
+            for x in outputs
         ]
         stacked = (layout.unsqueeze(x, 0) for x in outputs)
         return relax.Tuple([x.expr for x in (flag, *after, *stacked)])
@@ -186,7 +196,9 @@ class _Loop:
 
         return branch(truth(state[0]) if self._stops else 1, rest, lambda: [*state, *early])
 
-    def _call(self, start: Dim, count: Dim, state: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    def _call(
+        self, start: Dim, count: Dim, state: list[Tensor]
+    ) -> tuple[list[Tensor], list[Tensor]]:
         shapes = relax.ShapeExpr(self._symbols), self._builder.shape([start, count])
         call = relax.Call(self._callee, [*shapes, *(x.expr for x in state), *self._captured])
         stacks = [(None if self._stops else count, *row) for row, _ in self._rows]

@@ -163,7 +163,9 @@ def argsort(x: Tensor, axis: int, descending: bool = False) -> Tensor:
         keys = where(isnan(x), largest, where(bits < 0, -(bits & largest), bits))
     else:
         keys = x.astype("int64") ^ ~largest if x.dtype == "uint64" else x.astype("int64")
-    return emit(relax.op.argsort((~keys if descending else keys).expr, x.axis(axis), False, "int64"))
+    return emit(
+        relax.op.argsort((~keys if descending else keys).expr, x.axis(axis), False, "int64")
+    )
 
 
 def top(x: Tensor, count: Dim, axis: int, largest: bool) -> tuple[Tensor, Tensor]:
@@ -176,7 +178,7 @@ def top(x: Tensor, count: Dim, axis: int, largest: bool) -> tuple[Tensor, Tensor
 
 
 def unique(x: Tensor, is_sorted: bool) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The distinct slices along axis 0: those, their first places, the inverse, and their counts."""
+    """The distinct slices along axis 0: those, their first places, the inverse and the counts."""
     count = x.shape[0]
     rows, order = reshape(x, [count, int(sizes.product(x.shape[1:]))]), layout.iota(count)
     for column in reversed(range(int(rows.shape[1]))):

@@ -63,12 +63,17 @@ def reshape(x: Tensor, shape: Sequence[Dim]) -> Tensor:
     current().require(sizes.equal(sizes.product(shape), x.size), message)
     if x.is_constant and all(isinstance(size, int) for size in shape):
         return constant(x.known.reshape(shape))
-    return _moved(
-        shape,
-        lambda a: a.reshape(shape),
-        lambda: emit(relax.op.reshape(x.expr, current().shape(shape))),
-        x,
-    )
+
+    def make() -> Tensor:
+        spelt = current().shape(shape)
+        are_products = all(len(sizes.terms(size)) == 1 for size in (*x.shape, *shape))
+        if are_products and sizes.product(shape) == x.size:
+            return emit(relax.op.reshape(x.expr, spelt))
+        # TVM must analyse the op's kernel to find that it is a view, and may fail on these sizes.
+        ty = relax.TensorType(spelt, x.dtype)
+        return emit(relax.call_pure_packed("vm.builtin.reshape", x.expr, spelt, ty_args=ty))
+
+    return _moved(shape, lambda a: a.reshape(shape), make, x)
 
 
 def unsqueeze(x: Tensor, *axes: int) -> Tensor:
@@ -202,9 +207,11 @@ def narrow(x: Tensor, axis: int, start: Dim, count: Dim, step: Dim = 1) -> Tenso
     def element(at: Any, data: Any, first: Any, stride: Any) -> Any:
         return data(*replaced(at, axis, first + at[axis] * stride))
 
-    if 0 not in shape and not (isinstance(start, int) and isinstance(step, int)):
-        return make()
-    return _moved(shape, lambda a: a.take(start + np.arange(int(count)) * step, axis), make, x)
+    def fold(array: Any) -> Any:
+        return array.take(int(start) + np.arange(int(count)) * int(step), axis)
+
+    is_fixed = isinstance(start, int) and isinstance(step, int)
+    return _moved(shape, fold, make, x) if is_fixed or 0 in shape else make()
 
 
 def row(x: Tensor, index: Dim, axis: int = 0) -> Tensor:
@@ -266,7 +273,9 @@ def pad(x: Tensor, widths: Sequence[tuple[Dim, Dim]], value: Operand = 0) -> Ten
     flat = [width for pair in widths for width in pair]
     if filler.is_constant and all(isinstance(width, int) and width >= 0 for width in flat):
         if is_foldable(shape, x):
-            return constant(np.pad(x.known, np.array(widths), constant_values=filler.known), x.dtype)
+            return constant(
+                np.pad(x.known, np.array(widths), constant_values=filler.known), x.dtype
+            )
         if x.dtype == "float32":  # the op holds its value as a float
             return emit(relax.op.nn.pad(x.expr, flat, pad_value=float(filler.known)))
 

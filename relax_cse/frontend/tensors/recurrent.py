@@ -10,7 +10,7 @@ from relax_cse.frontend.tensors.sizes import Dim
 from relax_cse.frontend.tensors.tensor import Tensor, held
 
 Activation = Callable[[Tensor], Tensor]
-# From the projected input of one step and the state, to the next state. Its first part is the output.
+# From the projected input of one step and the state, to the next, whose first part is the output.
 Cell = Callable[[Tensor, Sequence[Tensor]], list[Tensor]]
 
 
@@ -24,7 +24,7 @@ class Weights(NamedTuple):
 def run(
     cell: Cell, x: Tensor, state: Sequence[Tensor], backwards: bool, lengths: Tensor | None = None
 ) -> tuple[Tensor, list[Tensor]]:
-    """`x` is (time, batch, gates). Past its length, a sequence keeps its state and outputs zeros."""
+    """`x` is (time, batch, gates). Past its length, a sequence keeps its state and gives zeros."""
     count = x.shape[0]
 
     def step(index: Dim, old: list[Tensor]) -> control.Step:
@@ -58,7 +58,9 @@ def gru(hidden: Weights, order: str, activations: Sequence[Activation], resets_l
         (h,) = state
         now, past = gates(x, order), gates(linear(h, *hidden), order)
         reset, update = f(now["r"] + past["r"]), f(now["z"] + past["z"])
-        recalled = reset * past["n"] if resets_late else gates(linear(reset * h, *hidden), order)["n"]
+        recalled = (
+            reset * past["n"] if resets_late else gates(linear(reset * h, *hidden), order)["n"]
+        )
         return [(1 - update) * g(now["n"] + recalled) + update * h]
 
     return cell

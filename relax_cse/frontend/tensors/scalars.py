@@ -28,13 +28,12 @@ def as_tensor(number: Number, dtype: str) -> Tensor:
 
 
 def _operation(on_numbers: Any, on_sizes: Any, on_tensors: Any, is_whole: bool = False) -> Any:
-    def apply(*operands: Number) -> Number:
+    def apply(*operands: Number) -> Any:
+        operands = tuple(int(each) if isinstance(each, bool) else each for each in operands)
         if all(isinstance(each, int | float) for each in operands):
-            result: Number = on_numbers(*operands)
-            return int(result) if isinstance(result, bool) else result
+            return on_numbers(*operands) * 1  # which makes a number of a truth value
         if on_sizes and all(isinstance(each, int | Size) for each in operands):
-            result = on_sizes(*(int(n) if isinstance(n, bool) else n for n in operands))
-            return result
+            return on_sizes(*operands)
         found = on_tensors(*(as_tensor(each, "float64") for each in operands))
         return values.integer(found) if is_whole or found.dtype == "bool" else Real(found)
 
@@ -67,7 +66,9 @@ def _many(function: Any) -> Any:
 OPERATIONS: dict[str, Callable[..., Any]] = {
     **{name: _operation(*[getattr(operator, name)] * 3) for name in ("add", "sub", "mul", "neg")},
     "truediv": _operation(operator.truediv, None, operator.truediv),
-    "floordiv": _operation(operator.floordiv, _dividing(operator.floordiv), arithmetic.floor_divide),
+    "floordiv": _operation(
+        operator.floordiv, _dividing(operator.floordiv), arithmetic.floor_divide
+    ),
     "mod": _operation(operator.mod, _dividing(operator.mod), arithmetic.remainder),
     "pow": _operation(operator.pow, _power, arithmetic.power),
     "abs": _operation(abs, lambda a: sizes.maximum(a, -a), arithmetic.absolute),

@@ -306,7 +306,7 @@ def _defined_bounds(atom: Atom) -> Range:
 
 
 def _is_natural(size: Dim, depth: int = _PROOF_DEPTH) -> bool:
-    """Whether `size >= 0` can be shown: by bounds, or by opening up an atom that it is linear in."""
+    """Whether `size >= 0` can be shown: by bounds, or by opening an atom that it is linear in."""
     if isinstance(size, int):
         return size >= 0
     low, high = bounds(size)

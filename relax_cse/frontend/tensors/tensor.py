@@ -37,8 +37,7 @@ class Tensor:
     known: Any = None
 
     def __post_init__(self) -> None:
-        if self.dtype not in (*FLOATS, *_INTEGERS, "bool"):
-            raise Refusal(f"tensors of {self.dtype} are not supported")
+        numpy_dtype(self.dtype)
 
     @property
     def expr(self) -> Any:
@@ -80,7 +79,7 @@ class Tensor:
         return list(self.known.ravel().tolist())
 
     def astype(self, dtype: str) -> "Tensor":
-        if dtype == self.dtype:
+        if numpy_dtype(dtype) == numpy_dtype(self.dtype):
             return self
         if self.known is not None and not self.is_constant and dtype == "bool":
             return ~equal(self, 0)
@@ -158,6 +157,9 @@ def axis_of(axis: int, rank: int) -> int:
 
 
 def numpy_dtype(dtype: str) -> Any:
+    """This is where other types are refused."""
+    if dtype not in (*FLOATS, *_INTEGERS, "bool"):
+        raise Refusal(f"tensors of {dtype} are not supported")
     return np.dtype(ml_dtypes.bfloat16 if dtype == "bfloat16" else dtype)
 
 

@@ -31,11 +31,12 @@ class Window(NamedTuple):
     def reach(self) -> int:
         return (self.size - 1) * self.dilation + 1
 
-    def count(self, length: Dim) -> Dim:
+    def positions(self, length: Dim) -> Dim:
         slack = length + self.before + self.after - self.reach
         slack += self.stride - 1 if self.rounds_up else 0
         current().require(
-            sizes.less_equal(0, slack), f"a size of {length} is too small for a window of {self.reach}"
+            sizes.less_equal(0, slack),
+            f"a size of {length} is too small for a window of {self.reach}",
         )
         count = slack // self.stride + 1
         if self.rounds_up:
@@ -49,7 +50,7 @@ def convolve(
 ) -> Tensor:
     op = option("the number of spatial axes", len(windows), _CONVOLUTIONS)
     x = held(x, layout.replaced(x.shape, 1, weight.shape[1] * groups))
-    counts = [each.count(length) for each, length in zip(windows, x.shape[2:], strict=True)]
+    counts = [each.positions(length) for each, length in zip(windows, x.shape[2:], strict=True)]
     padding = [each.before for each in windows] + [each.after for each in windows]
     if not all(isinstance(width, int) and width >= 0 for width in padding):
         x, padding = pad(x, [(each.before, each.after) for each in windows]), [0] * len(padding)
@@ -84,7 +85,9 @@ def convolve_transposed(
     strides, lengths = [each.stride for each in windows], whole.shape[2:]
     whole = reshape(whole, [x.shape[0], groups * outputs, *strides, *lengths])
     whole = permute(whole, [0, 1, *(at for i in range(rank) for at in (2 + rank + i, 2 + i))])
-    whole = reshape(whole, [*whole.shape[:2], *(a * b for a, b in zip(lengths, strides, strict=True))])
+    whole = reshape(
+        whole, [*whole.shape[:2], *(a * b for a, b in zip(lengths, strides, strict=True))]
+    )
     cuts = [
         (-each.before, each.reach - count * each.stride - each.after)
         for each, count in zip(windows, taps, strict=True)
@@ -104,7 +107,7 @@ def _spread(x: Tensor, axis: int, dilation: int, length: int) -> Tensor:
 def unfold(x: Tensor, windows: Sequence[Window], filler: Operand = 0) -> Tensor:
     """The last axes count windows, and new ones after them run through each window."""
     rank, first = len(windows), x.ndim - len(windows)
-    counts = [each.count(length) for each, length in zip(windows, x.shape[first:], strict=True)]
+    counts = [each.positions(length) for each, length in zip(windows, x.shape[first:], strict=True)]
     widths = [(each.before, each.after + (each.stride - 1) * each.rounds_up) for each in windows]
     shape = [*x.shape[:first], *counts, *(each.size for each in windows)]
 

@@ -82,7 +82,10 @@ def _flatten(module: Any) -> tuple[list[Path], list[Path]]:
     """Gives the paths to the leaves, and rewrites `module` to take and give just those."""
     del module["module_call_graph"][1:]
     call = module["module_call_graph"][0]["signature"]
-    fields = {name: each["field_names"] for name, each in module.get("treespec_namedtuple_fields", {}).items()}
+    fields = {
+        name: each["field_names"]
+        for name, each in module.get("treespec_namedtuple_fields", {}).items()
+    }
     version, taken = json.loads(call["in_spec"])
     positional, named = taken["children_spec"]
     names = call.get("forward_arg_names") or []

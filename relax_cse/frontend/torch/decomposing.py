@@ -47,7 +47,7 @@ def rules() -> dict[Any, Any]:
 
 @functools.cache
 def _stand_in(op: Any) -> Any:
-    """An op of the same schema. torch would unroll its own to find the shapes, and fix the length."""
+    """An op of the same schema. torch unrolls its own to find shapes, which fixes the length."""
     name = op_name(op).removesuffix(".input")
     torch.library.define(f"relax_cse::{name}", "(" + str(op._schema).partition("(")[2])
 

@@ -35,10 +35,10 @@ def from_torch(tensor: Any) -> Tensor:
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
         raise Refusal(f"a weight that is a {type(tensor).__name__} of its kind is not supported")
     dtype = dtype_name(tensor.dtype)
-    Tensor((), dtype)  # refuses an unknown one
+    kind = numpy_dtype(dtype)
     plain = tensor.detach().cpu().contiguous()
     bits = plain.view(torch.int16) if dtype == "bfloat16" else plain
-    return constant(bits.numpy().view(numpy_dtype(dtype)), dtype)
+    return constant(bits.numpy().view(kind), dtype)
 
 
 def _origin(node: Any) -> str:
@@ -48,7 +48,11 @@ def _origin(node: Any) -> str:
 
 
 def _label(node: Any) -> str:
-    return str(node.target) if isinstance(node.target, torch._ops.OpOverload) else op_name(node.target)
+    """A primitive is named by the op that it was decomposed from."""
+    if not isinstance(node.target, torch._ops.OpOverload):
+        return op_name(node.target)
+    is_primitive = node.target.namespace == "prims"
+    return str(node.meta.get("original_aten", node.target) if is_primitive else node.target)
 
 
 class Importer:
@@ -68,10 +72,15 @@ class Importer:
 
     def run(self, module: Any, arguments: Sequence[Any]) -> list[Any]:
         """An argument may be a function that gives its value, to be called if it is used."""
-        builder, pending, values = current(), iter(arguments), {}
+        builder, pending = current(), iter(arguments)
+        values: dict[Any, Any] = {}
 
         def value(node: Any) -> Any:
-            return values[node]() if node.op == "placeholder" and callable(values[node]) else values[node]
+            return (
+                values[node]()
+                if node.op == "placeholder" and callable(values[node])
+                else values[node]
+            )
 
         for node in module.graph.nodes:
             try:
@@ -79,8 +88,13 @@ class Importer:
                     values[node] = next(pending)
                 elif node.op == "get_attr":
                     values[node] = self._attribute(operator.attrgetter(node.target)(module))
-                elif node.op == "call_function":
-                    builder.place, builder.name = f"node `{_origin(node)}` ({_label(node)})", node.name
+                elif node.op == "call_function" and (
+                    node.users or node.target is not operator.getitem
+                ):
+                    builder.place, builder.name = (
+                        f"node `{_origin(node)}` ({_label(node)})",
+                        node.name,
+                    )
                     args, options = torch.fx.node.map_arg((node.args, node.kwargs), value)
                     values[node] = self.held(_call(node, args, options), node.meta.get("val"))
             except InputError:
@@ -116,7 +130,9 @@ class Importer:
         if (dtype := dtype_name(stated.dtype)) != value.dtype:
             raise Refusal(f"it gives {value.dtype}, but the file says {dtype}")
         if value.ndim != stated.ndim:
-            raise Refusal(f"it gives the shape {[*value.shape]}, but the file says {[*stated.shape]}")
+            raise Refusal(
+                f"it gives the shape {[*value.shape]}, but the file says {[*stated.shape]}"
+            )
         return held(value, [*map(self._size, stated.shape, value.shape)])
 
     def _size(self, stated: Any, found: Dim) -> Dim:
@@ -124,7 +140,9 @@ class Importer:
         if isinstance(text := spelling(stated), int):
             return text
         try:
-            size: Dim = self.symbols[text] if text in self.symbols else formula(text, self.symbols.get)
+            size: Dim = (
+                self.symbols[text] if text in self.symbols else formula(text, self.symbols.get)
+            )
         except Unreadable:
             return self.symbols.setdefault(text, found)
         return size
@@ -132,6 +150,8 @@ class Importer:
 
 def _call(node: Any, args: Sequence[Any], options: dict[str, Any]) -> Any:
     if node.target is operator.getitem:
+        if args[1] >= len(args[0]):
+            raise Refusal(f"its result {args[1]} is not supported")
         item = args[0][args[1]]
         return item() if callable(item) else item
     converter = CONVERTERS[op_name(node.target)]
@@ -160,6 +180,8 @@ def _arguments(schema: Any, args: Any, options: Any, honoured: Any) -> tuple[lis
             named[each.name] = value
         elif each.name == "dtype" and "out" in honoured:
             continue  # the result has it
-        elif each.name not in _STORAGE and (isinstance(value, Tensor) or value != each.default_value):
+        elif each.name not in _STORAGE and (
+            isinstance(value, Tensor) or value != each.default_value
+        ):
             raise Refusal(f"its argument {each.name} is not supported")
     return positional, named

@@ -27,7 +27,7 @@ def read(data: bytes, source: str, shapes: Mapping[str, Shape], is_strict: bool)
     examples = _user_inputs(saved.program)
     with explained(f"torch cannot decompose {source}"):
         program, assumed = decomposed(saved.program)
-    _check_pure(program, source)
+    _check_pure(program, dict(zip(_user_inputs(program), examples, strict=True)), source)
     importer = graphs.Importer(source)
     importer.check_ops(program.graph_module)
     with Builder(broadcasts_symbols=False).active():
@@ -59,9 +59,12 @@ def _user_inputs(program: Any) -> dict[str, Any]:
     }
 
 
-def _check_pure(program: Any, source: str) -> None:
+def _check_pure(program: Any, names: Mapping[str, str], source: str) -> None:
+    """Decomposing renames the inputs, and `names` gives back their own."""
     specs = program.graph_signature.output_specs
-    if changed := [str(spec.target) for spec in specs if "MUTATION" in spec.kind.name]:
+    if changed := [
+        names.get(spec.target, spec.target) for spec in specs if "MUTATION" in spec.kind.name
+    ]:
         raise InputError(
             f"{source} updates {', '.join(changed[:5])} in place, which a library cannot do. "
             "Export it in eval mode, or with its state as inputs and outputs"
@@ -84,8 +87,8 @@ def _parameters(
     axes = [(name, *each) for name, dims in declared.items() for each in enumerate(dims)]
     for name, axis, text in sorted(axes, key=lambda each: not str(each[2]).isidentifier()):
         if isinstance(text, str) and text not in known:
-            size = signature.input_size(text, known)
-            known[text] = current().symbol(f"{name}_{axis}", True) if size is None else size
+            found = signature.input_size(text, known)
+            known[text] = current().symbol(f"{name}_{axis}", True) if found is None else found
             _solve(text, known[text], known)
     parameters = {}
     for name, dims in declared.items():

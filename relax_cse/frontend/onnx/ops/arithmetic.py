@@ -105,7 +105,8 @@ def _scan(
     return over_axes(axis, x.ndim, body)
 
 
-for _table, _converter in (_UNARY, _unary), (_BINARY, _chain), (_REDUCTIONS, _reduce):
+_TABLES: Any = (_UNARY, _unary), (_BINARY, _chain), (_REDUCTIONS, _reduce)
+for _table, _converter in _TABLES:
     for _names, _function in _table.items():
         converts(_names)(functools.partial(_converter, _function))
 converts("ArgMax")(functools.partial(_arg, True))

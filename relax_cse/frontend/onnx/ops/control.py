@@ -59,7 +59,9 @@ def _scan(
     scanned = []
     for index, x in enumerate(inputs[kept:]):
         x = layout.move_axis(x, scan_input_axes[index] if scan_input_axes else 0, 0)
-        scanned.append(layout.flip(x, 0) if scan_input_directions and scan_input_directions[index] else x)
+        scanned.append(
+            layout.flip(x, 0) if scan_input_directions and scan_input_directions[index] else x
+        )
     count = scanned[0].shape[0]
     scanned = [held(x, (count, *x.shape[1:])) for x in scanned]
 

@@ -7,9 +7,9 @@ from relax_cse.frontend.errors import Refusal
 from relax_cse.frontend.onnx.registry import Integers, converts, integers
 from relax_cse.frontend.tensors import control, indexing, layout, reductions, sizes, values
 from relax_cse.frontend.tensors.arithmetic import maximum, minimum, remainder, where
-from relax_cse.frontend.tensors.sizes import Dim
 from relax_cse.frontend.tensors.layers import option
-from relax_cse.frontend.tensors.tensor import Tensor, axis_of, constant, emit, equal, held
+from relax_cse.frontend.tensors.sizes import Dim
+from relax_cse.frontend.tensors.tensor import Tensor, axis_of, constant, equal, held
 
 _REDUCTIONS = {"none": "update", "add": "add", "mul": "mul", "max": "max", "min": "min"}
 
@@ -101,7 +101,7 @@ def _top_k(
     x: Tensor, k: Integers, *, axis: int, largest: int = 1, sorted: int = 1
 ) -> tuple[Tensor, Tensor]:
     """Without `sorted`, any order is right."""
-    return indexing.top(x, *integers(k), axis, bool(largest))
+    return indexing.top(x, integers(k)[0], axis, bool(largest))
 
 
 @converts("Unique")
@@ -121,7 +121,7 @@ def _non_max_suppression(
     *,
     center_point_box: int,
 ) -> Tensor:
-    """Each step takes the best box that is left in every class, and drops those that it overlaps."""
+    """Each step takes the best box left in every class, and drops those that it overlaps."""
     if most is None or 0 in scores.shape:
         return layout.empty([0, 3], "int64")
     batch, _, count = scores.shape

@@ -43,7 +43,10 @@ def _gemm(
     def scaled(x: Tensor, factor: float) -> Tensor:
         return x if factor == 1 else (x if x.is_float else x.astype("float64")) * factor
 
-    left, right = (layout.move_axis(x, -1, -2) if t and x.ndim > 1 else x for x, t in ((a, transA), (b, transB)))
+    left, right = (
+        layout.move_axis(x, -1, -2) if t and x.ndim > 1 else x
+        for x, t in ((a, transA), (b, transB))
+    )
     result = scaled(matmul(wide(left), wide(right)), alpha)
     if c is not None and beta != 0:
         addend = scaled(wide(c), beta)
@@ -190,7 +193,9 @@ def _fourier(x: Tensor, count: Dim, inverse: int, onesided: int) -> Tensor:
     whole = constant(count, "float64")
     angles = turns * (2 * math.pi if inverse else -2 * math.pi) / whole
     cos, sin = (
-        where(times < count, TRIGONOMETRY[name](angles) / (whole if inverse else 1), 0).astype(x.dtype)
+        where(times < count, TRIGONOMETRY[name](angles) / (whole if inverse else 1), 0).astype(
+            x.dtype
+        )
         for name in ("cos", "sin")
     )
     a, *rest = (layout.squeeze(each, -1) for each in layout.split(x, [1] * int(x.shape[-1]), -1))

@@ -239,7 +239,9 @@ def _space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
     rows, columns = height // blocksize, width // blocksize
     blocks = layout.reshape(x, [batch, channels, rows, blocksize, columns, blocksize])
     order = option("mode", mode, {"DCR": [0, 3, 5, 1, 2, 4], "CRD": [0, 1, 3, 5, 2, 4]})
-    return layout.reshape(layout.permute(blocks, order), [batch, channels * blocksize**2, rows, columns])
+    return layout.reshape(
+        layout.permute(blocks, order), [batch, channels * blocksize**2, rows, columns]
+    )
 
 
 @converts("SequenceEmpty")
@@ -289,7 +291,9 @@ def _split_to_sequence(x: Tensor, split: Any = None, *, axis: int, keepdims: int
     size, part = x.shape[x.axis(axis)], 1 if split is None else values.integer(split)
     count = int(sizes.ceil_divide(size, part))
     parts = layout.split(x, [*[part] * (count - 1), size - part * (count - 1)][:count], axis)
-    return parts if keepdims or split is not None else [layout.squeeze(each, axis) for each in parts]
+    return (
+        parts if keepdims or split is not None else [layout.squeeze(each, axis) for each in parts]
+    )
 
 
 @converts("ConcatFromSequence")

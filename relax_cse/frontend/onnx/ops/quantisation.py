@@ -57,7 +57,9 @@ def _quantize(
     precision: int = 0,
     saturate: int = 1,  # concerns 8-bit floats alone, which are refused
 ) -> Tensor:
-    dtype = zero.dtype if zero is not None else dtype_name(output_dtype) if output_dtype else "uint8"
+    dtype = (
+        zero.dtype if zero is not None else dtype_name(output_dtype) if output_dtype else "uint8"
+    )
     exact = dtype_name(precision) if precision else scale.dtype
     ratio = x.astype(exact) / _spread(scale.astype(exact), x, axis, block_size)
     return _saturated(ratio, None if zero is None else _spread(zero, x, axis, block_size), dtype)
@@ -95,7 +97,9 @@ def _matmul_integer(a: Tensor, b: Tensor, a_zero: Any = None, b_zero: Any = None
 
 
 @converts("ConvInteger")
-def _conv_integer(x: Tensor, w: Tensor, x_zero: Any = None, w_zero: Any = None, **how: Any) -> Tensor:
+def _conv_integer(
+    x: Tensor, w: Tensor, x_zero: Any = None, w_zero: Any = None, **how: Any
+) -> Tensor:
     return conv(_centred(x, x_zero, 1), _centred(w, w_zero, 0), **how)
 
 

@@ -48,7 +48,9 @@ def _layer(
         values.require_all(fits, "a length exceeds that of the input")
     outputs, states = [], []
     for index, backwards in enumerate(directions):
-        early, late = (None, None) if b is None else shapes.split(shapes.row(b, index), [r.shape[1]] * 2, 0)
+        early, late = (
+            (None, None) if b is None else shapes.split(shapes.row(b, index), [r.shape[1]] * 2, 0)
+        )
         own = functions[index * len(usual) :][: len(usual)]
         if clip is not None:  # the gates and the candidate, and not the memory of an LSTM
             own[:2] = [_after_clip(function, clip) for function in own[:2]]
@@ -75,7 +77,9 @@ def _after_clip(function: Activation, limit: float) -> Activation:
 
 
 @converts("RNN")
-def _rnn(x: Tensor, w: Tensor, r: Tensor, b: Any = None, lengths: Any = None, h: Any = None, **how: Any) -> Any:
+def _rnn(
+    x: Tensor, w: Tensor, r: Tensor, b: Any = None, lengths: Any = None, h: Any = None, **how: Any
+) -> Any:
     def cell(_: int, hidden: Weights, functions: list[Activation]) -> Cell:
         return recurrent.plain(hidden, *functions)
 

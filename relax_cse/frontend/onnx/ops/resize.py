@@ -1,16 +1,16 @@
-"""Resize, as one weighted sum of neighbours along each axis in turn, and sampling grids."""
+"""Resize, along each axis in turn, and sampling grids."""
 
 from collections.abc import Callable, Sequence
-from fractions import Fraction
 from typing import Any, NamedTuple
 
 from relax_cse.frontend.errors import Refusal
 from relax_cse.frontend.onnx.registry import Node, converts, integers
-from relax_cse.frontend.tensors import indexing, layers, layout, reductions, values
-from relax_cse.frontend.tensors.arithmetic import absolute, ceil, clip, floor, minimum, where, wide
+from relax_cse.frontend.tensors import layers, layout, reductions, resampling, values
+from relax_cse.frontend.tensors.arithmetic import ceil, floor, minimum, where, wide
 from relax_cse.frontend.tensors.layers import option
+from relax_cse.frontend.tensors.resampling import Filter
 from relax_cse.frontend.tensors.sizes import Dim
-from relax_cse.frontend.tensors.tensor import Tensor, constant, equal
+from relax_cse.frontend.tensors.tensor import Tensor, constant
 
 
 class _Axis(NamedTuple):
@@ -35,8 +35,9 @@ def _cropped(at: Tensor, axis: _Axis) -> Tensor:
 
 _SOURCES: dict[str, Callable[[Tensor, _Axis], Tensor]] = {
     "half_pixel": _half_pixel,
-    "half_pixel_symmetric": lambda at, a: a.old / 2 * (1 - a.new / (a.scale * a.old))
-    + _half_pixel(at, a),
+    "half_pixel_symmetric": lambda at, a: (
+        a.old / 2 * (1 - a.new / (a.scale * a.old)) + _half_pixel(at, a)
+    ),
     "pytorch_half_pixel": lambda at, a: where(a.new > 1, _half_pixel(at, a), 0),
     "align_corners": lambda at, a: where(a.new > 1, at * (a.old - 1) / (a.new - 1), 0),
     "asymmetric": lambda at, a: at / a.scale,
@@ -49,7 +50,6 @@ _ROUNDINGS: dict[str, Callable[[Tensor, _Axis], Tensor]] = {
     "floor": lambda at, _: floor(at),
     "ceil": lambda at, _: ceil(at),
 }
-_RADII = {"nearest": 0, "linear": 1, "bilinear": 1, "cubic": 2}
 
 
 @converts("Upsample")
@@ -77,7 +77,8 @@ def _resize(
     nearest_mode: str = "floor",
 ) -> Tensor:
     source = option("coordinate_transformation_mode", coordinate_transformation_mode, _SOURCES)
-    rounding, radius = option("nearest_mode", nearest_mode, _ROUNDINGS), option("mode", mode, _RADII)
+    rounding = option("nearest_mode", nearest_mode, _ROUNDINGS)
+    cubic = option("mode", mode, {"nearest": None, "linear": None, "cubic": cubic_coeff_a})
     if node.version < 11:
         roi, scales = None, roi
         rounding = lambda at, axis: where(axis.scale < 1, ceil(at), floor(at))  # noqa: E731
@@ -85,8 +86,10 @@ def _resize(
     lengths = [x.shape[axis] for axis in chosen]
     counts, factors = _targets(lengths, scales, sizes, keep_aspect_ratio_policy)
     crops = source is _cropped
-    ends = _scalars(roi) if crops and roi is not None else [_real(n) for n in (0, 1) for _ in chosen]
-    result = x if radius == 0 else wide(x) if x.is_float else x.astype("float32")
+    ends = (
+        _scalars(roi) if crops and roi is not None else [_real(n) for n in (0, 1) for _ in chosen]
+    )
+    result = wide(x)
     outside = constant(False)
     for index, at in enumerate(chosen):
         length, count, scale = lengths[index], counts[index], factors[index]
@@ -96,32 +99,13 @@ def _resize(
         centres = source(layout.iota(count).astype("float32"), axis)
         if crops:
             outside |= layout.along((centres < 0) | (centres > axis.old - 1), at, x.ndim)
-        if radius == 0:
-            places = rounding(centres, axis).astype("int64")
-            result = indexing.take_within(result, clip(places, 0, length - 1), at)
-            continue
-        narrowing = minimum(scale, 1) if antialias else _real(1)
-        reach = values.integer(ceil(radius / narrowing), is_natural=True)
-        centres = layout.unsqueeze(centres, 1)
-        places = floor(centres).astype("int64") + (layout.iota(2 * reach) + (1 - reach))
-        distances = absolute(places.astype("float32") - centres) * narrowing
-        weights = clip(1 - distances, 0, 1) if radius == 1 else _cubic(distances, cubic_coeff_a)
-        if exclude_outside:
-            weights = where((places >= 0) & (places < length), weights, 0)
-        if exclude_outside or antialias:
-            sums = reductions.total(weights, [1], True)
-            weights = weights / where(equal(sums, 0), 1, sums)
-        picked = indexing.take_within(result, clip(places, 0, length - 1), at)
-        weights = layout.unsqueeze(weights.astype(result.dtype), *range(2, 1 + x.ndim - at))
-        result = reductions.total(picked * weights, [at + 1])
-    if radius and not x.is_float:
-        raise Refusal(f"ONNX does not say how to round an interpolation of {x.dtype}")
+        if mode == "nearest":
+            result = resampling.nearest(result, at, rounding(centres, axis))
+        else:
+            narrowing = minimum(scale, 1) if antialias else None
+            how = Filter(cubic, narrowing, bool(exclude_outside))
+            result = resampling.interpolated(result, at, centres, how)
     return (where(outside, extrapolation_value, result) if crops else result).astype(x.dtype)
-
-
-def _cubic(d: Tensor, a: float) -> Tensor:
-    near, far = ((a + 2) * d - (a + 3)) * d * d + 1, ((a * d - 5 * a) * d + 8 * a) * d - 4 * a
-    return where(d <= 1, near, where(d < 2, far, 0))
 
 
 def _real(size: Dim) -> Tensor:
@@ -139,7 +123,7 @@ def _targets(
     """The new length and the scale of each axis."""
     if scales is not None and scales.size != 0:
         factors = _scalars(scales)
-        return [_scaled(*pair) for pair in zip(lengths, factors, strict=True)], factors
+        return [resampling.scaled(*pair) for pair in zip(lengths, factors, strict=True)], factors
     if sizes is None:
         raise Refusal("it has neither scales nor sizes")
     counts = integers(sizes, is_natural=True)
@@ -153,20 +137,17 @@ def _targets(
     return counts, [scale] * len(lengths)
 
 
-def _scaled(length: Dim, scale: Tensor) -> Dim:
-    if scale.is_constant and (ratio := Fraction(*scale.numbers())).denominator <= 64:
-        return length * ratio.numerator // ratio.denominator  # exact in floats too
-    return values.integer(floor(_real(length) * scale), is_natural=True)
-
-
 @converts("AffineGrid")
 def _affine_grid(theta: Tensor, size: Tensor, *, align_corners: int) -> Tensor:
     """ONNX's own definition has branches of unlike rank."""
-    shape, coordinates = integers(size, is_natural=True)[2:], []
+    shape = integers(size, is_natural=True)[2:]
+    coordinates: list[Tensor] = []
     for axis, count in enumerate(shape):
         at, whole = layout.positions(shape, axis).astype("float32"), _real(count)
         aligned = where(whole > 1, at * 2 / (whole - 1), 0)
         coordinates.insert(0, (aligned if align_corners else (at * 2 + 1) / whole) - 1)
     points = layout.stack(layout.broadcast(*coordinates, _real(1)), -1).astype(theta.dtype)
-    flat = layers.matmul(layout.reshape(points, [-1, len(shape) + 1]), layout.move_axis(theta, 1, 2))
+    flat = layers.matmul(
+        layout.reshape(points, [-1, len(shape) + 1]), layout.move_axis(theta, 1, 2)
+    )
     return layout.reshape(flat, [theta.shape[0], *shape, len(shape)])

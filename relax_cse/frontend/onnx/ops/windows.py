@@ -18,10 +18,14 @@ Numbers = Sequence[int] | None
 _AUTO_PADS = {"NOTSET": None, "": None, "VALID": None, "SAME_UPPER": 0, "SAME_LOWER": 1}
 
 
-def _given(kernel: Sequence[Dim], strides: Numbers, dilations: Numbers, pads: Numbers) -> list[Window]:
+def _given(
+    kernel: Sequence[Dim], strides: Numbers, dilations: Numbers, pads: Numbers
+) -> list[Window]:
     rank = len(kernel)
     pads, ones = pads or [0] * 2 * rank, [1] * rank
-    rows = zip(map(int, kernel), strides or ones, dilations or ones, pads[:rank], pads[rank:], strict=True)
+    rows = zip(
+        map(int, kernel), strides or ones, dilations or ones, pads[:rank], pads[rank:], strict=True
+    )
     return [Window(*row) for row in rows]
 
 
@@ -66,7 +70,9 @@ def conv(
     kernel_shape: Numbers = None,
     **how: Any,
 ) -> Tensor:
-    return windows.convolve(x, weight, bias, sliding(x, _kernel(weight, kernel_shape), **how), group)
+    return windows.convolve(
+        x, weight, bias, sliding(x, _kernel(weight, kernel_shape), **how), group
+    )
 
 
 @converts("ConvTranspose")
@@ -87,7 +93,7 @@ def _conv_transpose(
     found = _given(_kernel(weight, kernel_shape), strides, dilations, pads)
     side = option("auto_pad", auto_pad, _AUTO_PADS)
     for axis, (each, length) in enumerate(zip(found, x.shape[2:], strict=True)):
-        extra = output_padding[axis] if output_padding else 0
+        extra: Dim = output_padding[axis] if output_padding else 0
         if output_shape or side is not None:
             wanted = output_shape[axis - len(found)] if output_shape else length * each.stride
             total = (length - 1) * each.stride + each.reach + extra - wanted
@@ -101,13 +107,15 @@ def _conv_transpose(
 def _average_pool(x: Tensor, *, count_include_pad: int = 0, **how: Any) -> Tensor:
     found = sliding(x, **how)
     if count_include_pad and any(each.rounds_up and each.dilation > 1 for each in found):
-        raise Refusal("ONNX and ONNX Runtime disagree on ceil_mode with count_include_pad and dilations")
+        raise Refusal(
+            "ONNX and ONNX Runtime disagree on ceil_mode with count_include_pad and dilations"
+        )
     return windows.average_pool(x, found, bool(count_include_pad))
 
 
 @converts("LpPool")
 @widened
-def _lp_pool(x: Tensor, *, p: float, **how: Any) -> Tensor:
+def _lp_pool(x: Tensor, /, *, p: float, **how: Any) -> Tensor:
     return power(windows.window_sum(power(absolute(x), p), sliding(x, **how)), 1 / p)
 
 

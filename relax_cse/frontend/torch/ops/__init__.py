@@ -7,5 +7,6 @@ from relax_cse.frontend.torch.ops import (  # noqa: F401
     layers,
     layout,
     reductions,
+    resize,
     windows,
 )

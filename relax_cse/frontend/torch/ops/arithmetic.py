@@ -6,7 +6,6 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from relax_cse.frontend.errors import Refusal
 from relax_cse.frontend.tensors import arithmetic, layers, layout
 from relax_cse.frontend.tensors.arithmetic import absolute, exp, expm1, isnan, maximum, where
 from relax_cse.frontend.tensors.layers import option
@@ -33,7 +32,8 @@ def _erfc(x: Tensor) -> Tensor:
 
 
 def _signbit(x: Tensor) -> Tensor:
-    return arithmetic.copysign(layout.full([], 1, x.dtype), x) < 0 if x.is_float else x < 0
+    signs = arithmetic.copysign(layout.full([], 1, x.dtype), x) if x.is_float else x.astype("int64")
+    return signs < 0
 
 
 # Operands are brought to the dtype of the result. Each name stands for all these overloads.
@@ -55,7 +55,9 @@ _PROMOTING: dict[str, Callable[..., Tensor]] = {
     "erfc": _erfc,
     "exp2": lambda x: arithmetic.power(layout.full([], 2, x.dtype), x),
     "fmax": lambda a, b: where((a > b) | isnan(b), a, b) if a.is_float else maximum(a, b),
-    "fmin": lambda a, b: where((a < b) | isnan(b), a, b) if a.is_float else arithmetic.minimum(a, b),
+    "fmin": lambda a, b: (
+        where((a < b) | isnan(b), a, b) if a.is_float else arithmetic.minimum(a, b)
+    ),
     "logical_and": operator.and_,
     "logical_not": operator.invert,
     "logical_or": operator.or_,
@@ -113,7 +115,11 @@ def _subtract_scaled(a: Any, b: Any, alpha: Any = 1, *, out: str) -> Tensor:
 
 @converts("div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode")
 def _divide(a: Any, b: Any, *, out: str, rounding_mode: str | None = None) -> Tensor:
-    ways = {None: operator.truediv, "trunc": arithmetic.truncate_divide, "floor": arithmetic.floor_divide}
+    ways = {
+        None: operator.truediv,
+        "trunc": arithmetic.truncate_divide,
+        "floor": arithmetic.floor_divide,
+    }
     return promoted(option("rounding_mode", rounding_mode, ways), a, b, out=out)
 
 
@@ -194,12 +200,12 @@ converts("randn randn_like")(functools.partial(_draw, "normal"))
 
 
 @converts("prims.uniform")
-def _uniform(shape: Any, *, low: Any, high: Any, out: str, stride: Any = None) -> Tensor:
+def _uniform(shape: Any, *, low: float, high: float, out: str, stride: Any = None) -> Tensor:
     return layers.random("uniform", shape, out) * (high - low) + low
 
 
 @converts("prims.normal")
-def _normal(shape: Any, *, mean: Any, std: Any, out: str) -> Tensor:
+def _normal(shape: Any, *, mean: float, std: float, out: str) -> Tensor:
     return layers.random("normal", shape, out) * std + mean
 
 

@@ -1,16 +1,17 @@
 """Every form of indexing, and sorting."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from relax_cse.frontend.errors import Refusal
 from relax_cse.frontend.tensors import broadcasting, indexing, layout, reductions, sizes, values
-from relax_cse.frontend.tensors.arithmetic import floor_divide, maximum, where
+from relax_cse.frontend.tensors.arithmetic import floor_divide, isnan, maximum, where
 from relax_cse.frontend.tensors.builder import current
 from relax_cse.frontend.tensors.layers import option
 from relax_cse.frontend.tensors.layout import reshape
-from relax_cse.frontend.tensors.tensor import Tensor, constant, held
+from relax_cse.frontend.tensors.tensor import Tensor, constant, equal, held
 from relax_cse.frontend.torch.registry import cast, common_dtype, converts
 
 Indices = Sequence[Tensor | None]
@@ -33,6 +34,11 @@ def _index_select(x: Tensor, axis: int, indices: Tensor) -> Tensor:
     return picked if x.ndim else reshape(picked, ())
 
 
+@converts("take")
+def _take(x: Tensor, indices: Tensor) -> Tensor:
+    return indexing.take(reshape(x, [x.size]), indices, 0)
+
+
 @converts("gather")
 def _gather(x: Tensor, axis: int, indices: Tensor, *, sparse_grad: bool) -> Tensor:
     if 0 in indices.shape:
@@ -42,7 +48,7 @@ def _gather(x: Tensor, axis: int, indices: Tensor, *, sparse_grad: bool) -> Tens
 
 
 def _advanced(x: Tensor, indices: Indices) -> tuple[list[int], list[Tensor], int]:
-    """An order of the axes with the indexed ones first, their indices, and where the result has them."""
+    """An order of the axes with the indexed ones first, their indices, and where those land."""
     found: dict[int, Tensor] = {}
     axis = 0
     for index in indices:
@@ -84,7 +90,10 @@ def _index_put(x: Tensor, indices: Indices, updates: Tensor, accumulate: bool) -
         return where(mask, reshape(updates, ()), x)
     order, places, first = _advanced(x, indices)
     rows = layout.permute(x, order)
-    shape = (*broadcasting.common_shape(*(each.shape for each in places)), *rows.shape[len(places) :])
+    shape = (
+        *broadcasting.common_shape(*(each.shape for each in places)),
+        *rows.shape[len(places) :],
+    )
     result_order = _result_order(places, first, len(shape))
     updates = layout.squeeze(updates, *range(updates.ndim - len(shape)))
     updates = layout.broadcast_to(updates, [shape[axis] for axis in result_order])
@@ -105,7 +114,9 @@ def _scattered(x: Tensor, axis: int, indices: Tensor, source: Any, how: str) -> 
 
 
 @converts("scatter.src scatter.value scatter.reduce scatter.value_reduce")
-def _scatter(x: Tensor, axis: int, indices: Tensor, source: Any, /, *, reduce: Any = None) -> Tensor:
+def _scatter(
+    x: Tensor, axis: int, indices: Tensor, source: Any, /, *, reduce: Any = None
+) -> Tensor:
     how = option("reduce", reduce, {None: "update", "add": "add", "multiply": "mul"})
     return _scattered(x, axis, indices, source, how)
 
@@ -185,7 +196,9 @@ def _top_k(x: Tensor, count: Any, axis: int, largest: bool, is_sorted: bool) -> 
 @converts("kthvalue")
 def _kth_value(x: Tensor, k: Any, axis: int, keep: bool) -> Any:
     current().require(sizes.less(0, k), "k must be at least 1")
-    found = (layout.narrow(each, axis, k - 1, 1) for each in indexing.top(_vector(x), k, axis, False))
+    found = (
+        layout.narrow(each, axis, k - 1, 1) for each in indexing.top(_vector(x), k, axis, False)
+    )
     return [each if keep and x.ndim else layout.squeeze(each, axis) for each in found]
 
 
@@ -193,7 +206,11 @@ def _kth_value(x: Tensor, k: Any, axis: int, keep: bool) -> Any:
 def _unique(x: Tensor, is_sorted: bool, has_inverse: bool, has_counts: bool) -> Any:
     distinct, _, inverse, counts = indexing.unique(reshape(x, [x.size]), is_sorted=True)
     none = layout.empty([0], "int64")
-    return distinct, reshape(inverse, x.shape) if has_inverse else none, counts if has_counts else none
+    return (
+        distinct,
+        reshape(inverse, x.shape) if has_inverse else none,
+        counts if has_counts else none,
+    )
 
 
 @converts("searchsorted.Tensor searchsorted.Scalar")
@@ -212,4 +229,53 @@ def _search_sorted(
 
 @converts("bucketize.Tensor bucketize.Scalar")
 def _bucketize(x: Any, table: Tensor, *, right: bool, out_int32: bool, out: str) -> Tensor:
-    return _search_sorted(table, x, right=right, side=None, out_int32=out_int32, sorter=None, out=out)
+    return _search_sorted(
+        table, x, right=right, side=None, out_int32=out_int32, sorter=None, out=out
+    )
+
+
+@converts("median.dim")
+def _median(x: Tensor, axis: int, keep: bool) -> Any:
+    """The lower of two middle values. A NaN, which sorts last, is the median of its row."""
+    rows = _vector(x)
+    order, size = indexing.argsort(rows, axis), rows.shape[axis]
+    current().require(sizes.less(0, size), "an empty axis has no median")
+    middle, last = (layout.narrow(order, axis, at, 1) for at in ((size - 1) // 2, size - 1))
+    place = where(isnan(indexing.take_along(rows, last, axis)), last, middle)
+    found = indexing.take_along(rows, place, axis), place
+    return [each if keep and x.ndim else layout.squeeze(each, axis) for each in found]
+
+
+converts("median")(lambda x: _median(reshape(x, [x.size]), 0, False)[0])
+
+
+@converts("_embedding_bag _embedding_bag_forward_only")
+def _embedding_bag(
+    table: Tensor,
+    tokens: Tensor,
+    starts: Tensor,
+    scales_gradient: bool,
+    mode: int,
+    is_sparse: bool,
+    weights: Tensor | None,
+    has_end: bool,
+    padding: int,
+) -> Any:
+    """Only the first result is of use outside training."""
+    count, bags = tokens.shape[0], starts.shape[0] - has_end
+    marks = layout.full([count + 1], 0, "int64")
+    marks = indexing.scatter(
+        marks, [indexing.checked(starts, count + 1, False)], constant(1), "add"
+    )
+    bag = layout.narrow(reductions.cumsum(marks, 0), 0, 0, count) - 1
+    bag = where(equal(tokens, padding) | (bag < 0), bags, bag)  # a spare one, which is dropped
+    rows = indexing.take(table, tokens, 0, from_end=False)
+    rows = rows if weights is None else rows * layout.unsqueeze(weights, 1)
+    how, unit = option("mode", mode, {0: ("add", 0), 1: ("add", 0), 2: ("max", -math.inf)})
+    whole = indexing.scatter(
+        layout.full([bags + 1, table.shape[1]], unit, rows.dtype), [bag], rows, how
+    )
+    if mode:
+        used = indexing.scatter(layout.full([bags + 1, 1], 0, "int64"), [bag], constant(1), "add")
+        whole = where(used > 0, whole / used.astype(rows.dtype) if mode == 1 else whole, 0)
+    return (layout.narrow(whole, 0, 0, bags),)

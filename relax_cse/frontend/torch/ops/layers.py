@@ -84,7 +84,9 @@ def _attention(
 
 def _repeat_heads(x: Tensor, heads: Any) -> Tensor:
     *batch, own, length, width = x.shape
-    spread = layout.broadcast_to(layout.unsqueeze(x, -3), [*batch, own, heads // own, length, width])
+    spread = layout.broadcast_to(
+        layout.unsqueeze(x, -3), [*batch, own, heads // own, length, width]
+    )
     return layout.reshape(spread, [*batch, heads, length, width])
 
 
@@ -102,7 +104,13 @@ def _group_norm(x: Tensor, groups: int, weight: Any, bias: Any, epsilon: float, 
 
 @converts("_native_batch_norm_legit_no_training")
 def _batch_norm(
-    x: Tensor, weight: Any, bias: Any, mean: Tensor, variance: Tensor, momentum: float, epsilon: float
+    x: Tensor,
+    weight: Any,
+    bias: Any,
+    mean: Tensor,
+    variance: Tensor,
+    momentum: float,
+    epsilon: float,
 ) -> Any:
     """The momentum concerns only training."""
     none = layout.empty([0], x.dtype)
@@ -127,7 +135,8 @@ def _recurrent(
     initial = [initial] if isinstance(initial, Tensor) else initial
     directions = [False, True] if bidirectional else [False]
     each = len(weights) // (depth * len(directions))
-    x, states = layout.move_axis(x, int(batch_first), 0), []
+    x = layout.move_axis(x, int(batch_first), 0)
+    states: list[list[Tensor]] = []
     for _ in range(depth):
         outputs = []
         for backwards in directions:

@@ -45,7 +45,9 @@ def _full_like(x: Tensor, value: Any, *, out: str) -> Tensor:
     return _full(x.shape, value, out=out)
 
 
-@converts("empty.memory_format empty_strided empty_permuted prims.empty_strided prims.empty_permuted")
+@converts(
+    "empty.memory_format empty_strided empty_permuted prims.empty_strided prims.empty_permuted"
+)
 def _empty(shape: Shape, order: Any = None, *, out: str) -> Tensor:
     return _full(shape, 0, out=out)
 
@@ -82,7 +84,9 @@ converts("permute prims.transpose")(layout.permute)
 
 @converts("squeeze squeeze.dim squeeze.dims prims.squeeze")
 def _squeeze(x: Tensor, axes: Any = None) -> Tensor:
-    axes = range(x.ndim) if axes is None or not x.ndim else [axes] if isinstance(axes, int) else axes
+    axes = (
+        range(x.ndim) if axes is None or not x.ndim else [axes] if isinstance(axes, int) else axes
+    )
     return layout.squeeze_units(x, axes)
 
 

@@ -103,3 +103,9 @@ def _scan(function: Callable[..., Tensor], x: Tensor, axis: int, /, *, out: str)
 
 converts("cumsum")(functools.partial(_scan, reductions.cumsum))
 converts("cumprod")(functools.partial(_scan, reductions.cumprod))
+
+
+@converts("_cdist_forward")
+def _distances(a: Tensor, b: Tensor, order: float, method: Any, *, out: str) -> Tensor:
+    """The method only chooses how they are computed."""
+    return _norm(layout.unsqueeze(a, -2) - layout.unsqueeze(b, -3), order, -1, False, out=out)

@@ -48,7 +48,9 @@ def _max_pool(
     found, plane = _sliding(rank, kernel, stride, dilation, padding, ceil), x.shape[-rank:]
 
     def places() -> Tensor:
-        return windows.max_pool_places(x, found, layout.reshape(layout.iota(sizes.product(plane)), plane))
+        return windows.max_pool_places(
+            x, found, layout.reshape(layout.iota(sizes.product(plane)), plane)
+        )
 
     return windows.max_pool(x, found), places
 
