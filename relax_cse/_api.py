@@ -6,6 +6,7 @@ from relax_cse.analysis.reasons import Reason
 from relax_cse.backend.build import build
 from relax_cse.backend.build_report import BuildReport
 from relax_cse.backend.equivalence import Comparison, check_equivalent
+from relax_cse.check.library import check_library
 from relax_cse.frontend.loading import load
 from relax_cse.ir.read import MAX_NESTING
 from relax_cse.passes.cse import EliminateCommonSubexpr
@@ -24,6 +25,7 @@ from relax_cse.pipeline.optimize import Optimize, optimize
 from relax_cse.pipeline.recorder import ReportCollector
 from relax_cse.pipeline.report import Report
 from relax_cse.pipeline.verify import Limits
+from relax_cse.runtime.model import Model
 
 __all__ = [
     "MAX_NESTING",
@@ -38,6 +40,7 @@ __all__ = [
     "FuseEpilogues",
     "Limits",
     "MergeDefinitions",
+    "Model",
     "Optimize",
     "OrderOperands",
     "PassError",
@@ -49,6 +52,7 @@ __all__ = [
     "ShareWork",
     "build",
     "check_equivalent",
+    "check_library",
     "declare",
     "load",
     "optimize",

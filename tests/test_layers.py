@@ -13,7 +13,18 @@ import relax_cse
 from relax_cse.cli import catalogue
 
 ROOT = pathlib.Path(__file__).parent.parent
-LAYERS = ["ir", "analysis", "passes", "pipeline", "frontend", "backend", "cli"]
+LAYERS = [
+    "support",
+    "ir",
+    "analysis",
+    "passes",
+    "pipeline",
+    "frontend",
+    "backend",
+    "runtime",
+    "check",
+    "cli",
+]
 PATHS = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
     for path in (ROOT / "relax_cse").rglob("*.py")

@@ -4,14 +4,16 @@
 reshapes: an `astype` to the same dtype, a full slice and `x * 1` all qualify.
 """
 
+import functools
 import math
 from typing import Any
 
+import numpy as np
 import tvm
 from tvm import relax, tirx
 
 from relax_cse.analysis import types
-from relax_cse.analysis.facts import Facts
+from relax_cse.analysis.facts import Facts, Work
 from relax_cse.ir.ffi import type_leaves
 from relax_cse.ir.graph import LITERAL, Node
 
@@ -29,7 +31,14 @@ def viewable(result: Node, operands: list[Node]) -> list[Node]:
 def op_may_only_copy(call: Node, facts: Facts) -> bool:
     if facts.may_only_copy or (facts.may_copy_integers and not types.is_float_tensor(call.ty)):
         return True
-    return len(call.operands) == 2 and any(_may_be_neutral(each.maker) for each in call.operands)
+    if len(call.operands) != 2 or facts.work is not Work.ELEMENTWISE:
+        return False
+    scalars = [_scalar(each.maker) for each in call.operands]
+    dtypes = [types.dtype_of(each.ty) or types.dtype_of(call.ty) for each in call.operands]
+    return any(
+        scalar is not None and _lowers_to_copy(call.op, position, dtypes[1 - position], *scalar)
+        for position, scalar in enumerate(scalars)
+    )
 
 
 def kernel_only_copies(kernel: tirx.PrimFunc) -> bool:
@@ -38,12 +47,33 @@ def kernel_only_copies(kernel: tirx.PrimFunc) -> bool:
     return has_root and bool(relax.analysis.has_reshape_pattern(kernel))
 
 
-def _may_be_neutral(node: Node) -> bool:
+def _scalar(node: Node) -> tuple[str, bytes] | None:
+    """The dtype and bits of a constant that lowering writes into the kernel."""
     if node.kind is LITERAL and type(node.expr) in (tirx.IntImm, tirx.FloatImm):
-        return node.expr.value in (0, 1)
+        dtype = str(node.expr.ty.dtype)
+        return dtype, np.array(node.expr.value).astype(dtype).tobytes()
     if node.is_tensor_constant and node.expr.value.ndim == 0:
-        return any(value in (0, 1) for value in node.expr.value.numpy().ravel().tolist())
-    return False
+        return str(node.expr.value.dtype), node.expr.value.numpy().tobytes()
+    return None
+
+
+@functools.lru_cache(maxsize=4096)
+def _lowers_to_copy(op: str, position: int, dtype: str, own_dtype: str, bits: bytes) -> bool:
+    """Asks TVM, of `op` on a vector and this scalar. What it cannot lower may be anything."""
+    try:
+        vector = relax.Var("x", relax.TensorType([2], dtype or own_dtype))
+        args = [vector]
+        args.insert(position, relax.const(np.frombuffer(bits, own_dtype)[0], own_dtype))
+        builder = relax.BlockBuilder()
+        call = builder.normalize(relax.Call(tvm.ir.Op.get(op), args))
+        builder._begin_binding_block()
+        try:
+            call.op.get_attr("FLegalize")(builder, call)
+        finally:
+            builder._end_block()
+        return any(map(kernel_only_copies, builder.get().functions.values()))
+    except Exception:  # TVM raises errors of many classes
+        return True
 
 
 def _may_match(old: Any, new: Any) -> bool:

@@ -1,6 +1,6 @@
 """`build`, and the same as a pipeline that TVM knows by name."""
 
-import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import tvm
@@ -8,12 +8,15 @@ from tvm import relax
 from tvm.relax.vm_build import VMExecutable
 from tvm.target import Target
 
-from relax_cse.backend import targets
-from relax_cse.backend.build_report import BuildReport, failure
+from relax_cse.backend import description, targets
+from relax_cse.backend.build_report import BuildReport
+from relax_cse.backend.fallbacks import without_failing_schedules
 from relax_cse.backend.lowering import lower
+from relax_cse.backend.scheduling import schedule_kernel
 from relax_cse.ir.program import Program, paused_collector
 from relax_cse.passes.arguments import flag
 from relax_cse.pipeline.well_formed import complaint
+from relax_cse.support.streams import without_lines
 
 PIPELINE = "relax_cse"
 
@@ -25,6 +28,10 @@ class Executable(VMExecutable):  # type: ignore[misc]
         super().__init__(mod)
         self.report = report
 
+    def export_library(self, *args: Any, **options: Any) -> Any:
+        with without_lines(b"Scope Saving"):  # which TVM logs for each allocation
+            return super().export_library(*args, **options)
+
 
 def build(
     mod: tvm.IRModule,
@@ -32,6 +39,9 @@ def build(
     *,
     optimize: bool | tvm.transform.Pass = True,
     schedule: bool = True,
+    params: Mapping[str, Any] | None = None,
+    exec_mode: str = "bytecode",
+    system_lib: bool | None = None,
 ) -> Executable:
     """Compile a module, for `relax.VirtualMachine` to run or for `export_library` to save.
 
@@ -40,24 +50,33 @@ def build(
         target: `"llvm"` for this machine's CPU, `"cuda"` for its GPU, or any target of TVM's.
         optimize: Whether to apply `Optimize` first, or a pass to apply in its place.
         schedule: Whether to fuse kernels and give them vector instructions and threads.
+        params, exec_mode, system_lib: As for `tvm.relax.build`.
     """
     check_module("mod", mod)
     _check_options(optimize, schedule)
     resolved = targets.resolve(target)
-    lowered, report = lower(mod, resolved, optimize=optimize, schedule=schedule)
+    if exec_mode not in ("bytecode", "compiled"):
+        raise ValueError(f'exec_mode must be "bytecode" or "compiled", not {exec_mode!r}')
+    lowered, report, unscheduled = lower(mod, resolved, optimize=optimize, schedule=schedule)
+
+    def generate(lowered: tvm.IRModule, report: BuildReport) -> Executable:
+        described = description.attached(lowered, mod, resolved)
+        options = {"relax_pipeline": None, "exec_mode": exec_mode, "system_lib": system_lib}
+        with resolved:
+            return Executable(
+                relax.build(described, resolved, dict(params or {}), **options).mod, report
+            )
+
     try:
-        return _generate(lowered, resolved, report)
-    except Exception as error:  # the code generator may refuse what a schedule has made
+        return generate(lowered, report)
+    except Exception:  # the code generator may refuse what a schedule has made
         if not schedule:
             raise
-        lowered, report = lower(mod, resolved, optimize=optimize, schedule=False)
-        notes = (*report.notes, failure("Generating scheduled code", error))
-        return _generate(lowered, resolved, dataclasses.replace(report, notes=notes))
-
-
-def _generate(lowered: tvm.IRModule, target: Target, report: BuildReport) -> Executable:
-    with target:
-        return Executable(relax.build(lowered, target, relax_pipeline=None).mod, report)
+    plain = {
+        each.name: schedule_kernel(unscheduled[each.name], resolved, enabled=False)[0]
+        for each in report.kernels
+    }
+    return generate(*without_failing_schedules(lowered, plain, resolved, report))
 
 
 def check_module(label: str, mod: Any) -> None:
@@ -87,7 +106,7 @@ def _pipeline(
         current = Target.current(allow_none=True)
         # With no target, TVM generates code for a generic CPU.
         target = targets.resolve(Target("llvm") if current is None else current)
-        return lower(mod, target, optimize=optimize, schedule=schedule)[0]
+        return lower(mod, target, optimize=optimize, schedule=schedule).mod
 
     return tvm.transform.module_pass(run, opt_level=0, name="relax_cse.Lower")
 

@@ -80,6 +80,8 @@ class _Lifter(relax.PyExprMutator):  # type: ignore[misc]
     def _invoke(self, op: tvm.ir.Op, args: list[relax.Expr], ty: Any) -> relax.Expr:
         """Only a cast that truly narrows the type outlasts lowering."""
         result = self.builder_.emit(relax.Call(op, args, ty_args=[relax.AnyType()]))
+        if isinstance(ty, tvm.ir.TupleType) and not ty.fields:
+            return relax.Tuple([])  # a callback returns None for that, on which the cast crashes
         return self.builder_.match_cast(result, ty)
 
     def _lift(self, var: relax.Var, function: relax.Function) -> None:

@@ -62,7 +62,7 @@ def contraction(
             _pack_in_vectors(sch, pack, tile, registers)
         shared = panels + tiles
     if threads:
-        sch.parallel(sch.fuse(*shared))
+        loops.share(sch, shared)
     sch.decompose_reduction(block, summed)
 
 

@@ -3,8 +3,7 @@
 import contextlib
 import dataclasses
 import math
-from collections import defaultdict
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -12,18 +11,25 @@ import tvm
 from tvm import relax
 from tvm.target import Target
 
-from relax_cse.backend import outcomes
+from relax_cse.backend import evidence, outcomes
 from relax_cse.backend.build import build, check_module
-from relax_cse.backend.inputs import Case, UnknownTypeError, generate, symbols
+from relax_cse.backend.inputs import (
+    Case,
+    Plan,
+    UnknownTypeError,
+    generate,
+    is_enough,
+    plans,
+    symbols,
+)
 from relax_cse.backend.isolation import ChildError, isolated
-from relax_cse.backend.outcomes import Outcome
+from relax_cse.backend.outcomes import Outcome, Tolerance
 from relax_cse.ir import blocks
 from relax_cse.ir.ffi import collect, handle
 from relax_cse.ir.program import entry_points
 from relax_cse.passes.arguments import flag
 
 Inputs = Sequence[Any] | Mapping[str, Sequence[Any]]
-Plan = list[tuple[str, Case]]  # calls, in order
 
 
 @dataclass(frozen=True)
@@ -34,13 +40,16 @@ class Comparison:
     explanation: str
     function: str | None = None  # that the finding concerns
     inputs: tuple[Any, ...] | None = field(default=None, repr=False, compare=False)
+    unchecked: str = ""  # what could not be compared for want of a reference, and how to get one
 
     def __bool__(self) -> bool:
         return self.verdict == "equal"
 
     def __str__(self) -> str:
         place = f" in `{self.function}`" if self.function else ""
-        return f"{self.verdict}{place}: {self.explanation}"
+        return f"{self.verdict}{place}: {self.explanation}" + (
+            f". {self.unchecked}" if self.unchecked else ""
+        )
 
 
 def check_equivalent(
@@ -69,30 +78,9 @@ def check_equivalent(
     check_module("before", before)
     check_module("after", after)
     flag("schedule", schedule)
-    _check_numbers(rtol=rtol, atol=atol, seed=seed, timeout=timeout)
-    names = [*entry_points(before)]
-    if not names:
-        raise ValueError("before has no public Relax function to run")
-    given = _given(before, names, inputs)
-    _check_sizes(before, names, sizes or {})
-    if missing := sorted(names - entry_points(after).keys()):
-        return Comparison("different", "`after` has no such public function", missing[0])
-
-    plan: Plan = []
-    doubts = []
-    for name in names:
-        try:
-            cases = [given[name]] if name in given else [*generate(before, name, seed, sizes or {})]
-            plan += [(name, case) for case in cases]
-        except UnknownTypeError as error:
-            doubts.append(Comparison("inconclusive", f"{error}; pass `inputs`", name))
-    result = _Check(plan, rtol, atol, schedule, timeout).run(before, after)
-    if result and doubts:
-        return doubts[0]
-    if result and _has_computed_branch(before):
-        caveat = "; a branch whose condition is computed may not have run"
-        return dataclasses.replace(result, explanation=result.explanation + caveat)
-    return result
+    check_numbers(rtol=rtol, atol=atol, seed=seed, timeout=timeout)
+    tolerance = Tolerance(rtol, atol)
+    return Modules(before, after, tolerance, schedule, timeout).compare(inputs, seed, sizes or {})
 
 
 def _has_computed_branch(mod: tvm.IRModule) -> bool:
@@ -103,19 +91,63 @@ def _has_computed_branch(mod: tvm.IRModule) -> bool:
 
 
 @dataclass
-class _Check:
-    plan: Plan
-    rtol: float
-    atol: float
-    schedule: bool
-    timeout: float
+class Modules:
+    """Two modules, and how to run them."""
 
-    def run(self, before: tvm.IRModule, after: tvm.IRModule) -> Comparison:
+    before: tvm.IRModule
+    after: tvm.IRModule
+    tolerance: Tolerance
+    schedule: bool = False
+    timeout: float = 600.0
+    is_finite: bool = False  # whether to leave out NaNs and infinities
+
+    def compare(self, inputs: Inputs | None, seed: int, sizes: Mapping[str, int]) -> Comparison:
+        names = [*entry_points(self.before)]
+        if not names:
+            raise ValueError("before has no public Relax function to run")
+        given = _given(self.before, names, inputs)
+        _check_sizes(self.before, names, sizes)
+        if missing := sorted(names - entry_points(self.after).keys()):
+            return Comparison("different", "`after` has no such public function", missing[0])
+        doubts = []
+        for name in [name for name in names if name not in given]:
+            try:
+                next(generate(self.before, name, seed, sizes))
+            except UnknownTypeError as error:
+                doubts.append(Comparison("inconclusive", f"{error}; pass `inputs`", name))
+                names.remove(name)
+        result = self._run(plans(self.before, names, given, seed, sizes, self.is_finite))
+        if result and doubts:
+            return doubts[0]
+        if result and _has_computed_branch(self.before):
+            caveat = "; a branch whose condition is computed may not have run"
+            return dataclasses.replace(result, explanation=result.explanation + caveat)
+        return result
+
+    def _run(self, attempts: Iterable[Plan]) -> Comparison:
+        plan: Plan = []
+        results: list[Outcome] = []
+        for attempt in attempts:
+            found = self._attempt(attempt)
+            if isinstance(found, Comparison):
+                return found
+            plan += attempt
+            results += found
+            if is_enough(plan, results):
+                break
+        if doubt := evidence.doubt(plan, results, self.tolerance, [self.before, self.after]):
+            return finding(
+                plan[doubt[0]], "inconclusive", doubt[1].replace("both", "both modules", 1)
+            )
+        return Comparison("equal", summary(plan, results, self.tolerance))
+
+    def _attempt(self, plan: Plan) -> list[Outcome] | Comparison:
+        """The outcomes of `before`, if those of `after` are the same."""
         runs: list[list[Outcome]] = []
-        for label, mod in ("before", before), ("after", after):
+        for label, mod in ("before", self.before), ("after", self.after):
             done: list[Outcome] = []
             try:
-                with contextlib.closing(self._outcomes(mod)) as results:
+                with contextlib.closing(self._outcomes(mod, plan)) as results:
                     for outcome in results:
                         done.append(outcome)
                         if runs and self._difference(runs[0][len(done) - 1], outcome):
@@ -123,21 +155,21 @@ class _Check:
             except _BuildError as error:
                 return Comparison("failed", f"building `{label}` {error}")
             except ChildError as error:
-                return self._at(len(done), "failed", f"`{label}` {error}")
+                return finding(plan[min(len(done), len(plan) - 1)], "failed", f"`{label}` {error}")
             runs.append(done)
         for index, (old, new) in enumerate(zip(*runs, strict=False)):
             if found := self._difference(old, new):
-                return self._blame(before, index, old, found)
-        return self._weigh(runs[0])
+                return self._blame(plan[: index + 1], old, found)
+        return runs[0]
 
-    def _outcomes(self, mod: tvm.IRModule) -> Generator[Outcome, None, None]:
+    def _outcomes(self, mod: tvm.IRModule, plan: Plan) -> Generator[Outcome, None, None]:
         def job() -> Iterator[Any]:
             # A generic CPU has no fused multiply-add, whose use would depend on the kernel.
             target = "llvm" if self.schedule else Target("llvm")
             executable = build(mod, target, optimize=False, schedule=self.schedule)
             machine = relax.VirtualMachine(executable, tvm.cpu())
             yield None
-            for name, case in self.plan:
+            for name, case in plan:
                 yield outcomes.call(machine[name], case.arguments)
 
         results = isolated(job, self.timeout)
@@ -148,39 +180,30 @@ class _Check:
         yield from results
 
     def _difference(self, old: Outcome, new: Outcome) -> str | None:
-        return outcomes.difference(old, new, self.rtol, self.atol)
+        return outcomes.difference(old, new, self.tolerance)
 
-    def _blame(self, before: tvm.IRModule, index: int, old: Outcome, found: str) -> Comparison:
-        """A difference counts only if `before` agrees with itself."""
-        with contextlib.suppress(ChildError), contextlib.closing(self._outcomes(before)) as results:
-            again = next(outcome for count, outcome in enumerate(results) if count == index)
+    def _blame(self, plan: Plan, old: Outcome, found: str) -> Comparison:
+        """A difference in the last call counts only if `before` agrees with itself."""
+        with contextlib.suppress(ChildError):
+            *_, again = self._outcomes(self.before, plan)
             if self._difference(old, again):
-                return self._at(index, "inconclusive", "`before` differs from one run to the next")
-        return self._at(index, "different", found)
+                return finding(
+                    plan[-1], "inconclusive", "`before` differs from one run to the next"
+                )
+        return finding(plan[-1], "different", found)
 
-    def _weigh(self, results: list[Outcome]) -> Comparison:
-        """Each setting of a function's flags must have shown each result in at least one call."""
-        groups = defaultdict(list)
-        for index, (name, case) in enumerate(self.plan):
-            groups[name, case.flags].append(index)
-        for indices in groups.values():
-            returned = [results[index] for index in indices if results[index].error is None]
-            if not returned:
-                error = results[indices[0]].error
-                return self._at(indices[0], "inconclusive", f"both modules raised {error}")
-            first, *others = map(outcomes.blind_spots, returned)
-            for path, reason in first.items():
-                if all(path in spots for spots in others):
-                    return self._at(indices[0], "inconclusive", reason)
-        how = "within the tolerance" if self.rtol or self.atol else "bit for bit"
-        calls = sum(result.error is None for result in results)
-        names = ", ".join(f"`{name}`" for name in dict(self.plan))
-        return Comparison("equal", f"{how}, in {calls} call{'s' * (calls != 1)} of {names}")
 
-    def _at(self, index: int, verdict: Any, explanation: str) -> Comparison:
-        name, case = self.plan[min(index, len(self.plan) - 1)]
-        flags = f"with the flags {list(case.flags)}, " if case.flags else ""
-        return Comparison(verdict, flags + explanation, name, case.arguments)
+def finding(call: tuple[str, Case], verdict: Any, explanation: str) -> Comparison:
+    name, case = call
+    flags = f"with the flags {list(case.flags)}, " if case.flags else ""
+    return Comparison(verdict, flags + explanation, name, case.arguments)
+
+
+def summary(plan: Plan, results: Sequence[Outcome], tolerance: Tolerance) -> str:
+    how = "within the tolerance" if tolerance.rtol or tolerance.atol else "bit for bit"
+    calls = sum(result.error is None for result in results)
+    names = ", ".join(f"`{name}`" for name in dict(plan))
+    return f"{how}, in {calls} call{'s' * (calls != 1)} of {names}"
 
 
 class _BuildError(ChildError):
@@ -211,7 +234,7 @@ def _check_sizes(mod: tvm.IRModule, names: list[str], sizes: Mapping[str, int]) 
         raise ValueError(f"sizes has {unknown}, but the symbolic sizes of parameters are {known}")
 
 
-def _check_numbers(**numbers: Any) -> None:
+def check_numbers(**numbers: Any) -> None:
     for label, number in numbers.items():
         kinds = int if label == "seed" else int | float
         if isinstance(number, bool) or not isinstance(number, kinds):

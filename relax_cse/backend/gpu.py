@@ -9,6 +9,7 @@ from tvm.s_tir import dlight
 from tvm.target import Target
 
 from relax_cse.backend.stages import (
+    copy,
     is_independent,
     is_regular,
     nests,
@@ -79,7 +80,7 @@ def _with_memory_limit(target: Target) -> Target:
 
 
 def _apply(rule: dlight.ScheduleRule, kernel: tirx.PrimFunc, target: Target) -> tirx.PrimFunc:
-    sch = rule.apply(kernel, target, False)
+    sch = rule.apply(copy(kernel), target, False)
     if sch is None:
         return None
     return _checked((sch[0] if isinstance(sch, list) else sch).mod["main"], target)

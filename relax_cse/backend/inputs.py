@@ -2,7 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -12,6 +13,7 @@ import tvm_ffi
 from tvm import relax, tirx
 
 from relax_cse.analysis.facts import facts_of
+from relax_cse.analysis.types import extents
 from relax_cse.backend.indices import Use, indexed_extents
 from relax_cse.ir import blocks
 from relax_cse.ir.ffi import collect, handle, op_name
@@ -19,9 +21,11 @@ from relax_cse.ir.program import SIZE_RANGES
 
 # The first symbolic size in each trial. Floats are of both signs, then positive, then negative,
 # which gets past a `log` and to both sides of most tests of the data. Then values are spread over
-# many magnitudes, and last they are zero wherever they may be.
-_FIRST_SIZES = (5, 16, 3, 7, 2)
-_WIDE, _ZEROS = 3, 4
+# many magnitudes, then they are zero wherever they may be, and last some are not finite.
+_FIRST_SIZES = (5, 16, 3, 7, 2, 4, 6)
+_MASKS, _WIDE, _ZEROS, _NANS, _INFINITIES = 1, 3, 4, 5, 6
+# For models that take none of those. All axes but the batch then have one size, in turn.
+_LARGER_SIZES = ((8, 16), (64, 96), (224, 256), (4096, 6400))
 _MAX_FLAGS = 5  # all settings of this many are tried, and as many settings of more
 _MAX_INTEGER = 100  # for an index, unless all that happens to it is known
 _WIDEST_INTEGER = 1000  # products of a few such do not overflow 32 bits
@@ -30,23 +34,81 @@ _WIDEST_INTEGER = 1000  # products of a few such do not overflow 32 bits
 class Case(NamedTuple):
     arguments: tuple[Any, ...]
     flags: tuple[bool, ...] = ()  # the values of the boolean scalars among them
+    sizes: tuple[int, ...] = ()  # of its symbols
+    is_finite: bool = True
+
+
+Plan = list[tuple[str, Case]]  # calls of functions, in order
 
 
 class UnknownTypeError(Exception):
     """There is no telling what a parameter expects."""
 
 
-def generate(mod: tvm.IRModule, name: str, seed: int, sizes: Mapping[str, int]) -> Iterator[Case]:
+def generate(
+    mod: tvm.IRModule,
+    name: str,
+    seed: int,
+    sizes: Mapping[str, int],
+    larger: tuple[int, ...] = (),
+) -> Iterator[Case]:
     function = mod[name]
-    extents = indexed_extents(mod, function)
+    indexed = indexed_extents(mod, function)
     divides = _may_divide(mod)
     for trial, first in enumerate(_FIRST_SIZES):
         rng = np.random.default_rng([seed, trial])
-        maker = _Maker(rng, trial, _sizes(function, first, sizes), divides)
-        values = [maker.value(param, extents[handle(param)]) for param in function.params]
+        chosen = (
+            {**_alike(function, larger[trial % 2], 2 + trial % 2), **sizes} if larger else sizes
+        )
+        own = _sizes(function, first, chosen)
+        maker = _Maker(rng, trial, own, divides)
+        values = [maker.value(param, indexed[handle(param)]) for param in function.params]
+        if trial >= _NANS and maker.is_finite:
+            return
         for flags in _settings(maker.flags):
             pending = iter(flags)
-            yield Case(tuple(_with_flags(value, pending) for value in values), flags)
+            arguments = tuple(_with_flags(value, pending) for value in values)
+            yield Case(arguments, flags, (*own.values(),), maker.is_finite)
+
+
+def plans(
+    mod: tvm.IRModule,
+    names: Sequence[str],
+    given: Mapping[str, Case],
+    seed: int,
+    sizes: Mapping[str, int],
+    is_finite: bool,
+) -> Iterator[Plan]:
+    """The usual calls, and then ever larger ones, for use until `is_enough`."""
+    for larger in ((), *_LARGER_SIZES):
+        plan: Plan = [] if larger else [*given.items()]
+        for name in (name for name in names if name not in given):
+            free = _alike(mod[name], 0, 1)
+            is_huge = larger == _LARGER_SIZES[-1] and [*free.values()].count(0) > 1
+            if not larger or (free.keys() - sizes.keys() and not is_huge):
+                cases = generate(mod, name, seed, sizes, larger)
+                plan += [(name, case) for case in cases if case.is_finite or not is_finite]
+        if plan:
+            yield plan
+
+
+def is_enough(plan: Plan, outcomes: Sequence[Any]) -> bool:
+    """Whether each function has returned for two values of each symbol that had two."""
+    tried, good = defaultdict(set), defaultdict(set)
+    for (name, case), outcome in zip(plan, outcomes, strict=True):
+        for index, size in enumerate(case.sizes):
+            tried[name, index].add(size)
+            if outcome.error is None:
+                good[name, index].add(size)
+    return bool(plan) and all(len(good[key]) >= min(len(tried[key]), 2) for key in tried)
+
+
+def _alike(function: relax.Function, length: int, batch: int) -> dict[str, int]:
+    found = {str(symbol.name): length for symbol in symbols(function)}
+    for shape in (extents(param.ty) or () for param in function.params):
+        if len(shape) > 1 and isinstance(shape[0], tvm.ir.Var):
+            found[str(shape[0].name)] = batch
+    return found
 
 
 def symbols(function: relax.Function) -> list[Any]:
@@ -64,8 +126,11 @@ def _sizes(function: relax.Function, first: int, given: Mapping[str, int]) -> di
     ranges, sizes = function.attrs.get(SIZE_RANGES, {}), {}
     for index, symbol in enumerate(symbols(function)):
         name, size = symbol.name, first + 2 * index
-        low, high = ranges.get(name, (lower.get(name, 0), upper.get(name, math.inf)))
-        sizes[handle(symbol)] = given.get(name, int(min(max(size, int(low)), float(high))))
+        low, high = map(int, ranges.get(name, (lower.get(name, 0), upper.get(name, 1 << 62))))
+        size += low if size < low else 0
+        sizes[handle(symbol)] = given.get(
+            name, size if size <= high else max(high - first % 2, low)
+        )
     return sizes
 
 
@@ -106,7 +171,7 @@ class _Maker:
     ) -> None:
         self._rng, self._trial, self._sizes, self._divides = rng, trial, sizes, divides
         self._unknown_size = _FIRST_SIZES[trial]
-        self.flags = 0
+        self.flags, self.is_finite = 0, True
 
     def value(self, param: relax.Var, uses: list[Use]) -> Any:
         limit = self._safe_indices(uses) if uses else None
@@ -151,7 +216,12 @@ class _Maker:
         if dtype == "bool":
             return rng.random(shape) < 0.5
         if "float" in dtype:
-            return self._floats(shape, dtype)
+            values = self._floats(shape, dtype)
+            if (
+                trial < _NANS or limit is not None or not np.size(values)
+            ):  # an index must be a number
+                return values
+            return self._spoiled(np.array(values))
         if "int" not in dtype:
             raise UnknownTypeError
         largest = int(ml_dtypes.iinfo(dtype).max)  # type: ignore[no-untyped-call]
@@ -162,6 +232,8 @@ class _Maker:
         low = int(self._divides)
         if trial == _ZEROS:
             return np.full(shape, low)
+        if trial == _MASKS and np.prod(shape) > 1:  # as an attention mask must be
+            return np.maximum(rng.random(shape) < 0.8, low)
         # A single integer may count the steps of a recursion.
         is_wide = trial == _WIDE and np.prod(shape) > 1
         values = rng.integers(low, min(largest, _WIDEST_INTEGER) + 1 if is_wide else 10, shape)
@@ -170,13 +242,21 @@ class _Maker:
 
     def _floats(self, shape: tuple[int, ...], dtype: str) -> Any:
         rng, trial = self._rng, self._trial
-        if trial == 0:
+        if trial in (0, _NANS, _INFINITIES):
             return rng.standard_normal(shape, np.float32 if dtype != "float64" else np.float64)
         if trial == _ZEROS:
-            return np.zeros(shape)
+            return np.where(np.arange(math.prod(shape)).reshape(shape) % 2, 0.0, -0.0)
         if trial == _WIDE:
             return 10 ** rng.uniform(-3, 2, shape) * rng.choice([-1, -1, 0, 1, 1], shape)
         return rng.uniform(0.05, 1, shape) * (1 if trial == 1 else -1)
+
+    def _spoiled(self, values: Any) -> Any:
+        """Few enough that some results stay finite."""
+        self.is_finite = False
+        places = self._rng.permutation(values.size)[: min(1 + values.size // 4, 4)]
+        signs = self._rng.permutation([np.inf, -np.inf])
+        values.flat[places] = np.nan if self._trial == _NANS else np.resize(signs, len(places))
+        return values
 
     def _shape(self, values: Any, ndim: int) -> tuple[int, ...]:
         if values is None:

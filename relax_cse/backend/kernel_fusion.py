@@ -8,6 +8,7 @@ a function of its own, and put back afterwards.
 
 import functools
 import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import tvm
@@ -16,23 +17,49 @@ from tvm import relax, tirx
 from relax_cse.analysis.call_graph import callees_first
 from relax_cse.analysis.kernels import kernel_facts
 from relax_cse.analysis.types import extents
+from relax_cse.backend.build_report import failure
 from relax_cse.backend.stages import is_regular
+from relax_cse.backend.sums import is_narrow
 from relax_cse.ir import blocks
 from relax_cse.ir.ffi import collect, handle, op_name, structural_equal
 from relax_cse.ir.program import Program
 
 
-def fuse(mod: tvm.IRModule) -> tvm.IRModule:
-    """`mod` must be legalised, with its views made and no dataflow block left."""
-    runs = _Runs(mod)
-    blocks.rewrite_bodies(mod, runs.take_out)
-    fused = relax.transform.AnnotateTIROpPattern()(runs.mod)
-    runs.mod = _merge(relax.transform.FuseOps(fuse_opt_level=2)(fused))
+def fuse(mod: tvm.IRModule) -> tuple[tvm.IRModule, list[str]]:
+    """`mod` must be legalised, with its views made and no dataflow block left.
+
+    The kernels of a group that TVM fails on stay apart. There is a note for each such group.
+    """
+    apart: set[str] = set()
+    notes: list[str] = []
+    while True:
+        runs = _Runs(mod, apart)
+        blocks.rewrite_bodies(mod, runs.take_out)
+        patterns = relax.transform.AnnotateTIROpPattern()(runs.mod)
+        grouped = relax.transform.FuseOps(fuse_opt_level=2)(patterns)
+        try:
+            runs.mod = _merge(grouped)
+            break
+        except Exception:  # it asserts much about kernels
+            if not (failing := [*_failing_groups(grouped)]):
+                raise
+        apart.update(name for names, _ in failing for name in names)
+        notes += [failure(f"Fusing {', '.join(names)}", error) for names, error in failing]
     result = blocks.rewrite_bodies(mod, runs.put_back)
     for var, function in runs.mod.functions_items():
         if isinstance(function, tirx.PrimFunc):
             result[var] = function
-    return _without_unused_kernels(result)
+    return _without_unused_kernels(result), notes
+
+
+def _failing_groups(mod: tvm.IRModule) -> Iterator[tuple[list[str], Exception]]:
+    for var, function in mod.functions_items():
+        if isinstance(function, relax.Function) and "Primitive" in function.attrs:
+            callees = {each: mod[each] for each in collect(function.body, tvm.ir.GlobalVar)}
+            try:
+                _merge(tvm.IRModule({var: function, **callees}))
+            except Exception as error:
+                yield [str(each.name_hint) for each in callees], error
 
 
 def merge_groups(mod: tvm.IRModule) -> tvm.IRModule:
@@ -51,8 +78,8 @@ def _merge(mod: tvm.IRModule) -> tvm.IRModule:
 
 
 class _Runs:
-    def __init__(self, source: tvm.IRModule) -> None:
-        self._source = source
+    def __init__(self, source: tvm.IRModule, apart: set[str]) -> None:
+        self._source, self._apart = source, apart
         self._is_fusable = functools.cache(self._check_kernel)
         # Other functions are there in name only, so that no new kernel takes that name.
         self.mod = tvm.IRModule(
@@ -124,7 +151,11 @@ class _Runs:
 
     def _check_kernel(self, name: str, inputs: int) -> bool:
         kernel = self._source[name]
-        if not isinstance(kernel, tirx.PrimFunc) or not is_regular(kernel):
+        if name in self._apart or not isinstance(kernel, tirx.PrimFunc) or not is_regular(kernel):
+            return False
+        # Within a kernel, TVM holds these in a wider type, and would drop their rounding.
+        results = (str(getattr(each.ty, "dtype", "")) for each in kernel.params[inputs:])
+        if any(is_narrow(dtype) and dtype != "float16" for dtype in results):
             return False
         # Sizes of another dtype are other terms to `FuseTIR`.
         sizes = [size for param in kernel.params for size in getattr(param.ty, "shape", ())]

@@ -1,5 +1,6 @@
 """The CPU rules for elementwise stages and for reductions."""
 
+import math
 import re
 from typing import Any
 
@@ -14,6 +15,7 @@ from relax_cse.ir.ffi import collect, handle, op_name
 _WORTH_THREADS = 1 << 17
 # Enough iterations for any number of threads to get nearly equal shares.
 _TASKS = 256
+_FEW_TASKS = 8
 _SOFTMAX_MAXIMUM = re.compile(r"T_softmax_maxelem\d*$")
 _VECTOR_DTYPES = {"float32", "float64", "int32", "int64"}
 # TVM marks these as vectorisable, and then has no code for a vector of them.
@@ -111,7 +113,30 @@ def _parallelize(sch: s_tir.Schedule, loops: list[Any]) -> None:
         tasks *= static_extent(sch, loops[count]) or 2
         count += 1
     if tasks > 1:
-        sch.parallel(sch.fuse(*loops[:count]))
+        share(sch, loops[:count])
+
+
+def share(sch: s_tir.Schedule, loops: list[Any]) -> None:
+    """Fuse nested loops into one that threads share, or as many of them as TVM can.
+
+    It multiplies out an inner extent such as `2 * n + 1`, and then fails to divide by it again.
+    """
+    groups: list[list[Any]] = [[]]
+    for loop in loops:
+        if _has_sum(sch.get(loop).extent):
+            groups.append([])
+        groups[-1].append(loop)
+
+    def is_enough(group: list[Any]) -> bool:
+        return math.prod(static_extent(sch, loop) or 1 for loop in group) >= _FEW_TASKS
+
+    sch.parallel(sch.fuse(*next(filter(is_enough, groups), groups[min(1, len(groups) - 1)])))
+
+
+def _has_sum(extent: Any) -> bool:
+    if isinstance(extent, tirx.Mul):
+        return _has_sum(extent.a) or _has_sum(extent.b)
+    return isinstance(extent, tirx.Add | tirx.Sub)
 
 
 def is_worth_threads(stage: Stage, largest: int) -> bool:
@@ -145,6 +170,12 @@ def _width(extent: int | None, full: int) -> int:
 
 def _has_vector_form(stage: Stage) -> bool:
     values = [*stage.loads, *(store.value for store in stage.stores)]
-    called = {op_name(call) for call in collect(stage.block.body, tvm.ir.Call)}
+    calls = collect(stage.block.body, tvm.ir.Call)
+    # TVM makes scalars again of lanes that branch apart, and then fails on what it has begun.
+    conditions = [call.args[0] for call in calls if op_name(call) == "prim.if_then_else"]
+    last = [*stage.spatial[-1:], *stage.reduced[-1:]]
+    if any(mentions(conditions, axis) for axis in last) or collect(conditions, tvm.ir.TensorLoad):
+        return False
+    called = {*map(op_name, calls)}
     is_plain = all(str(value.ty.dtype) in _VECTOR_DTYPES for value in values)
     return is_plain and called.isdisjoint(_SCALAR_ONLY)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import tvm
 from tvm import relax, tirx
@@ -10,7 +11,16 @@ from tvm.target import Target
 
 from relax_cse.analysis import types
 from relax_cse.analysis.calls import needs_kernel
-from relax_cse.backend import closures, kernel_fusion, targets, transposes, workarounds
+from relax_cse.backend import (
+    closures,
+    fallbacks,
+    float8,
+    kernel_fusion,
+    sums,
+    targets,
+    transposes,
+    workarounds,
+)
 from relax_cse.backend.build_report import BuildReport, failure
 from relax_cse.backend.isolation import ChildError, isolated
 from relax_cse.backend.scheduling import is_scalar_function, schedule_kernels
@@ -22,21 +32,28 @@ from relax_cse.pipeline.optimize import Optimize
 _TIMEOUT = 3600.0
 
 
+class Lowered(NamedTuple):
+    mod: tvm.IRModule
+    report: BuildReport
+    kernels: tvm.IRModule  # the module before its kernels were scheduled
+
+
 def lower(
     mod: tvm.IRModule, target: Target, *, optimize: bool | tvm.transform.Pass, schedule: bool
-) -> tuple[tvm.IRModule, BuildReport]:
+) -> Lowered:
     if optimize is not False:
         mod = (Optimize() if optimize is True else optimize)(mod)
     with BUILDING, target:
         mod = _to_kernels(mod, schedule)
-        mod, notes = _fused(mod) if schedule else (mod, ())
-        mod, kernels = schedule_kernels(mod, target, schedule)
+        plain, notes = _fused(mod) if schedule else (mod, [])
+        mod, kernels = schedule_kernels(plain, target, schedule)
         mod = _to_allocations(mod)
         launches, planned_bytes = _count(mod)
         if targets.is_gpu(target):
             mod = transform.RewriteCUDAGraph()(mod)
         mod = _to_builtins(mod)
-    return mod, BuildReport(str(target), tuple(kernels), launches, planned_bytes, notes)
+    report = BuildReport(str(target), tuple(kernels), launches, planned_bytes, tuple(notes))
+    return Lowered(mod, report, plain)
 
 
 def obstacle(mod: tvm.IRModule) -> str | None:
@@ -57,21 +74,27 @@ def _to_kernels(mod: tvm.IRModule, schedule: bool) -> tvm.IRModule:
     mod = workarounds.separate_branch_symbols(mod)
     mod = closures.lift_local_functions(mod)
     mod = relax.backend.DispatchSampling()(mod)
+    mod = workarounds.safe_scans(mod)
     mod = relax.backend.DispatchSortScan()(mod)
     if schedule:
         mod = transposes.absorb_transposes(mod)
-    mod = transform.LegalizeOps(workarounds.LEGALIZERS)(mod)
+    legalizers = sums.LEGALIZERS | workarounds.LEGALIZERS
+    is_gpu = targets.is_gpu(Target.current())
+    mod = transform.LegalizeOps(legalizers if is_gpu else float8.legalizers(legalizers))(mod)
     _check_legalised(mod)
+    mod = kernel_fusion.merge_groups(mod)
     # Views are made before fusing, so that the same tensors share storage as in TVM's own build.
-    mod = transform.RewriteDataflowReshape()(mod)
-    return kernel_fusion.merge_groups(transform.ToNonDataflow()(mod))
+    return transform.ToNonDataflow()(transform.RewriteDataflowReshape()(mod))
 
 
-def _fused(mod: tvm.IRModule) -> tuple[tvm.IRModule, tuple[str, ...]]:
+def _fused(mod: tvm.IRModule) -> tuple[tvm.IRModule, list[str]]:
     try:
-        return kernel_fusion.fuse(mod), ()
+        mod, notes = kernel_fusion.fuse(mod)
     except Exception as error:  # it asserts much about kernels, and the program is right without it
-        return mod, (failure("Fusing", error),)
+        notes = [failure("Fusing", error)]
+    for note in notes:
+        fallbacks.warn(note)
+    return mod, notes
 
 
 def _check_legalised(mod: tvm.IRModule) -> None:

@@ -4,10 +4,11 @@ import tvm
 from tvm import tirx
 from tvm.target import Target
 
-from relax_cse.backend import cpu, gpu, targets
+from relax_cse.backend import cpu, fallbacks, gpu, sums, targets
 from relax_cse.backend.build_report import KernelReport, failure
-from relax_cse.backend.seams import with_seams
-from relax_cse.backend.stages import irregularity, is_regular
+from relax_cse.backend.launches import with_safe_launches
+from relax_cse.backend.seams import with_seams, with_wrapping
+from relax_cse.backend.stages import copy, irregularity, is_regular
 from relax_cse.ir.ffi import collect
 
 _Scheduled = tuple[tirx.PrimFunc, list[str], str]  # the kernel, its rules, and a note
@@ -20,14 +21,28 @@ def schedule_kernels(
     result, reports = mod.clone(), []
     for var, kernel in mod.functions_items():
         if isinstance(kernel, tirx.PrimFunc) and not is_scalar_function(kernel):
-            own_target = kernel.attrs.get("target", target)
-            with own_target:
-                if enabled and is_regular(kernel) and not kernel.attrs.get("tirx.is_scheduled"):
-                    kernel = with_seams(kernel)
-                scheduled, rules, note = _schedule(kernel, own_target, enabled)
-            result[var] = scheduled.with_attr("tirx.is_scheduled", True) if rules else kernel
+            result[var], rules, note = schedule_kernel(kernel, target, enabled)
             reports.append(KernelReport(str(var.name_hint), tuple(rules), note))
+            if note.startswith(("tiling failed", "scheduling failed")):
+                fallbacks.warn(f"`{var.name_hint}` is not fully scheduled: {note}")
     return result, reports
+
+
+def schedule_kernel(kernel: tirx.PrimFunc, target: Target, enabled: bool) -> _Scheduled:
+    target = kernel.attrs.get("target", target)
+    is_gpu = targets.is_gpu(target)
+    is_ours = is_regular(kernel) and not kernel.attrs.get("tirx.is_scheduled")
+    with target:
+        if is_ours:
+            kernel = sums.with_wide_sums(copy(kernel), any_length=not is_gpu)
+            kernel = with_seams(kernel)
+        scheduled, rules, note = _schedule(kernel, target, enabled)
+    if is_ours:
+        scheduled = scheduled if rules else sums.with_sums_started(scheduled)
+        scheduled = with_wrapping(scheduled, target.kind.name == "llvm")
+    if is_gpu:
+        scheduled = with_safe_launches(scheduled)
+    return scheduled.with_attr("tirx.is_scheduled", True) if rules else scheduled, rules, note
 
 
 def is_scalar_function(kernel: tirx.PrimFunc) -> bool:
@@ -58,7 +73,7 @@ def _for_cpu(kernel: tirx.PrimFunc, target: Target) -> _Scheduled:
     note = ""
     for tile in True, False:
         try:
-            return *cpu.schedule(kernel, targets.registers(target), tile), note
+            return *cpu.schedule(copy(kernel), targets.registers(target), tile), note
         except Exception as error:  # TVM's primitives refuse with errors of many types
             note = failure("tiling" if tile else "scheduling", error)
     return kernel, [], note

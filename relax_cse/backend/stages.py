@@ -44,6 +44,11 @@ class Stage:
         return next(index for index, each in enumerate(self.axes) if each.same_as(axis))
 
 
+def copy(kernel: tirx.PrimFunc) -> tirx.PrimFunc:
+    """A schedule edits its kernel in place, and so every other that shares a statement with it."""
+    return s_tir.renew_defs(kernel)
+
+
 def size(axis: Any) -> int | None:
     extent = axis.dom.extent
     return int(extent.value) if isinstance(extent, tirx.IntImm) else None

@@ -1,12 +1,28 @@
 """What a target argument means, and what the schedules need to know of a CPU."""
 
-from collections.abc import Mapping
+import contextlib
+import ctypes
+import importlib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 import tvm
 from tvm.target import Target, codegen
 
 TargetLike: TypeAlias = str | Mapping[str, Any] | Target
+
+# The extensions of x86 that LLVM uses unasked, and what Linux calls each, without underscores.
+_INSTRUCTIONS = {
+    name: {"bmi": "bmi1", "lzcnt": "abm", "sse3": "pni"}.get(name, name.replace(".", ""))
+    for name in """avx avx2 avx512bf16 avx512bitalg avx512bw avx512cd avx512dq avx512f avx512fp16
+    avx512ifma avx512vbmi avx512vbmi2 avx512vl avx512vnni avx512vpopcntdq avxvnni bmi bmi2 f16c fma
+    fma4 gfni lzcnt movbe popcnt sse3 sse4.1 sse4.2 sse4a ssse3 xop""".split()
+}
+_CUDA_LIBRARIES = {
+    "libcuda.so.1": "It comes with NVIDIA's driver",
+    "libcudart.so.13": 'Install CUDA 13, or the `cuda` extra: pip install ".[cuda]"',
+}
 
 
 class Registers(NamedTuple):
@@ -23,10 +39,10 @@ def resolve(target: TargetLike) -> Target:
     config: Any = dict(target) if isinstance(target, Mapping) else target
     if isinstance(config, str) and config == "llvm":
         config = _this_cpu()
-    elif _leaves_gpu_open(config) and not tvm.cuda().exist:
+    elif _leaves_gpu_open(config) and not has_cuda_device():
         # TVM would guess sm_50, which current CUDA compilers reject.
         raise RuntimeError(
-            "no CUDA device was found. To build for another machine, name its architecture, "
+            f"{why_no_gpu()}. To build for another machine, name its architecture, "
             'as in target={"kind": "cuda", "arch": "sm_90"}'
         )
     try:
@@ -51,6 +67,39 @@ def registers(target: Target) -> Registers:
     return Registers(128, 32 if "neon" in features else 16)
 
 
+def instructions(target: Target) -> list[str]:
+    """The extensions of x86 that code for this target's host may use."""
+    host = target.host or target
+    features = map(str, codegen.llvm_get_cpu_features(host)) if host.kind.name == "llvm" else ()
+    return sorted(_INSTRUCTIONS.keys() & {*features})
+
+
+def lacking(features: Iterable[str]) -> list[str]:
+    """Those of these extensions that this machine is known not to have."""
+    flags = {flag.replace("_", "") for flag in _x86_flags()}
+    return sorted(each for each in features if flags and _INSTRUCTIONS.get(each, each) not in flags)
+
+
+def has_cuda_device() -> bool:
+    """TVM does not look for CUDA's runtime where pip puts it, so that is loaded here if need be."""
+    if tvm.get_global_func("device_api.cuda", allow_missing=True) is None:
+        with contextlib.suppress(ImportError, OSError, RuntimeError):
+            importlib.import_module("cuda.pathfinder").load_nvidia_dynamic_lib("cudart")
+            runtime = Path(tvm.__file__).with_name("lib") / "libtvm_runtime_cuda.so"
+            ctypes.CDLL(str(runtime), ctypes.RTLD_GLOBAL)
+    return bool(tvm.cuda().exist)
+
+
+def why_no_gpu() -> str:
+    """TVM says nothing when it cannot load its CUDA runtime."""
+    for library, advice in _CUDA_LIBRARIES.items():
+        try:
+            ctypes.CDLL(library)
+        except OSError:
+            return f"no CUDA device was found: {library} cannot be loaded. {advice}"
+    return "no CUDA device was found, though the driver and the runtime are installed"
+
+
 def _leaves_gpu_open(config: Any) -> bool:
     if isinstance(config, dict):
         return config.get("kind") == "cuda" and "arch" not in config
@@ -60,8 +109,8 @@ def _leaves_gpu_open(config: Any) -> bool:
 def _this_cpu() -> dict[str, Any]:
     config: dict[str, Any] = {"kind": "llvm", "mcpu": str(codegen.llvm_get_system_cpu())}
     # LLVM goes by the model's name, but a virtual machine may withhold some of its features.
-    if (flags := _x86_flags()) and (absent := {"avx", "avx2", "avx512f", "fma"} - flags):
-        config["mattr"] = [f"-{feature}" for feature in sorted(absent)]
+    if absent := lacking(_INSTRUCTIONS):
+        config["mattr"] = [f"-{feature}" for feature in absent]
     return config
 
 

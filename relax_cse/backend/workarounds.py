@@ -6,6 +6,9 @@ import tvm
 from tvm import relax
 from tvm.relax import analysis
 
+from relax_cse.analysis.types import dtype_of, extents
+from relax_cse.backend import targets
+from relax_cse.backend.sums import is_narrow
 from relax_cse.ir import blocks, ffi, trampoline
 from relax_cse.ir.ffi import handle
 from relax_cse.ir.trampoline import Recursive
@@ -55,6 +58,39 @@ def plan_memory(mod: tvm.IRModule) -> tvm.IRModule:
         if any(isinstance(each.value, relax.If) for each in blocks.bindings(function.body)):
             planned[var] = function
     return planned
+
+
+def safe_scans(mod: tvm.IRModule) -> tvm.IRModule:
+    """Give `cumsum` a float32 total if it has a narrower one, and on a GPU, an axis after its own.
+
+    TVM's scan of the last axis counts on the threads of a warp running in lockstep.
+    """
+    result = mod.clone()
+    for var, function in blocks.relax_functions(mod):
+        if any(ffi.op_name(each.value) == "relax.cumsum" for each in blocks.all_bindings(function)):
+            result[var] = _Scans(mod).visit_expr(function)
+    return result
+
+
+@relax.expr_functor.mutator
+class _Scans(relax.PyExprMutator):  # type: ignore[misc]
+    def visit_call_(self, call: relax.Call) -> relax.Expr:
+        call = self.visit_expr_post_order(call)
+        if ffi.op_name(call) != "relax.cumsum" or extents(call.args[0].ty) is None:
+            return call
+        x, dtype, attrs = call.args[0], dtype_of(call.ty), call.attrs
+        total = "float32" if is_narrow(dtype) else dtype
+        is_last = attrs.axis is not None and int(attrs.axis) % x.ty.ndim == x.ty.ndim - 1
+        if is_last and targets.is_gpu(tvm.target.Target.current()):
+            column = relax.op.expand_dims(x, -1)
+            sums = relax.op.squeeze(
+                relax.op.cumsum(column, x.ty.ndim - 1, total, attrs.exclusive), -1
+            )
+        elif total != dtype:
+            sums = relax.op.cumsum(x, attrs.axis, total, attrs.exclusive)
+        else:
+            return call
+        return sums if total == dtype else relax.op.astype(sums, dtype)
 
 
 def legalize_batch_norm(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:

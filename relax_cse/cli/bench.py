@@ -8,13 +8,12 @@ import numpy as np
 import tvm
 from tvm import relax
 
-from relax_cse.backend import targets
+from relax_cse.backend import description, targets
 from relax_cse.backend.inputs import UnknownTypeError, generate
 from relax_cse.backend.isolation import ChildError, isolated
 from relax_cse.cli import tables
 from relax_cse.cli.errors import InputError
 from relax_cse.cli.terminal import Terminal
-from relax_cse.ir.program import entry_points
 
 _SECONDS = 0.5  # for each build, or else for `_LEAST_RUNS`
 _LEAST_RUNS = 3
@@ -23,7 +22,8 @@ _TIMEOUT = 3600.0
 
 def compare(mod: tvm.IRModule, ours: Any, target: Any, terminal: Terminal) -> dict[str, Any]:
     """The seconds of the fastest call of each. The stock build's are None if it does not run."""
-    name = _entry(mod)
+    if (name := description.entry(mod)) is None:
+        raise InputError("there is no public function to time")
     device = tvm.device(targets.resolve(target).get_target_device_type())
     if not device.exist:
         raise InputError(f"--bench needs the device that it was built for, and found no {device}")
@@ -53,13 +53,6 @@ def compare(mod: tvm.IRModule, ours: Any, target: Any, terminal: Terminal) -> di
     terminal.say()
     terminal.show(tables.table((f"Build of {name}", "Fastest call (ms)", "Speed"), rows))
     return seconds
-
-
-def _entry(mod: tvm.IRModule) -> str:
-    names = [*entry_points(mod)]
-    if not names:
-        raise InputError("there is no public function to time")
-    return "main" if "main" in names else names[0]
 
 
 def _fastest(executable: Any, name: str, arguments: tuple[Any, ...], device: Any) -> float:

@@ -1,5 +1,6 @@
 """One function for each command. Each returns the exit status."""
 
+import contextlib
 import json
 from argparse import Namespace
 from pathlib import Path
@@ -7,18 +8,22 @@ from typing import Any
 
 import tvm
 
+from relax_cse.backend import description
 from relax_cse.backend.build import build as build_module
-from relax_cse.backend.equivalence import check_equivalent
+from relax_cse.backend.description import Port
 from relax_cse.backend.lowering import obstacle
-from relax_cse.cli import bench, catalogue, files, models, page, script, tables
-from relax_cse.cli.errors import BAD_INPUT, DIFFERENT, DONE, InputError
+from relax_cse.backend.targets import has_cuda_device, why_no_gpu
+from relax_cse.check.library import fixed_shapes
+from relax_cse.cli import bench, catalogue, checks, files, models, page, script, tables
+from relax_cse.cli.errors import DONE, InputError
 from relax_cse.cli.terminal import Terminal
 from relax_cse.frontend.errors import explained
+from relax_cse.frontend.loading import File, read
 from relax_cse.ir.program import Program, functions_of, is_public
 from relax_cse.pipeline import census
 from relax_cse.pipeline.report import Report, amount
-
-_FAST_MATH_TOLERANCE = 1e-4
+from relax_cse.runtime.library import Library, opened
+from relax_cse.runtime.model import Model
 
 
 def optimize(options: Namespace, terminal: Terminal) -> int:
@@ -29,12 +34,12 @@ def optimize(options: Namespace, terminal: Terminal) -> int:
         if Path(output).suffix.lower() not in (".py", ".json") and output != "/dev/null":
             raise InputError(f"cannot write {output}: the formats are .py and .json")
         files.check_destination(output, options.html)
-    before, after, report = _optimized(options, terminal)
+    inputs = models.arrays(options.inputs)
+    file, before, after, report = _optimized(options, terminal)
     findings = report.to_dict()
     status = DONE
     if options.check:
-        default = _FAST_MATH_TOLERANCE if options.fast_math else 0.0
-        status, findings["check"] = _compare(before, after, options, terminal, default)
+        status = checks.optimised(file, before, after, inputs, options, terminal, findings)
     if output is not None and status == DONE:
         _write_module(after, output, terminal)
         with terminal.step("checking that it can be built"):
@@ -47,7 +52,7 @@ def optimize(options: Namespace, terminal: Terminal) -> int:
 
 
 def explain(options: Namespace, terminal: Terminal) -> int:
-    _, _, report = _optimized(options, terminal)
+    *_, report = _optimized(options, terminal)
     if options.json:
         findings = report.to_dict()
         terminal.json({key: findings[key] for key in ("merges", "refusals")})
@@ -60,41 +65,110 @@ def explain(options: Namespace, terminal: Terminal) -> int:
 def check(options: Namespace, terminal: Terminal) -> int:
     if options.a == options.b == "-":
         raise InputError("only one of the two modules can come from stdin")
-    first = _load(options.a, options, terminal)
-    # B may name its inputs otherwise.
-    second = _load(options.b, options, terminal, is_strict=False)
-    if extra := sorted(_public(second) - _public(first)):
-        terminal.say(f"Not compared, since only B has them: {', '.join(extra)}")
-    status, findings = _compare(first, second, options, terminal)
+    inputs = models.arrays(options.inputs)
+    if models.is_library(options.a):
+        raise InputError("give the model first, and then its library")
+    if models.is_library(options.b):
+        library = _library(options.b, terminal)
+        options.shape = [*fixed_shapes(library).items(), *options.shape]
+        file, mod = _load(options.a, options, terminal, is_strict=False)
+        status, findings = checks.library(file, mod, library, inputs, options, terminal)
+    else:
+        _, first = _load(options.a, options, terminal)
+        # B may name its inputs otherwise.
+        _, second = _load(options.b, options, terminal, is_strict=False)
+        if extra := sorted(_public(second) - _public(first)):
+            terminal.say(f"Not compared, since only B has them: {', '.join(extra)}")
+        status, findings = checks.modules(first, second, inputs, options, terminal)
     if options.json:
         terminal.json(findings)
     return status
 
 
 def build(options: Namespace, terminal: Terminal) -> int:
-    if not options.output and not options.bench:
+    if not (options.output or options.bench or options.check):
         raise InputError("give -o FILE.so to write the library, or --bench to time it")
     if options.output:
-        if Path(options.output).suffix.lower() not in (".so", ".tar", ".dylib", ".dll"):
+        if not models.is_library(options.output):
             raise InputError(f"cannot write {options.output}: a library is a .so or a .tar file")
-        files.check_destination(options.output, options.input)
-    target = _target(options)
-    mod = _load(options.input, options, terminal)
-    with terminal.step("compiling"), explained(f"cannot build {models.label(options.input)}"):
+        files.check_destination(options.output, options.input, options.inputs)
+    target, inputs = _target(options), models.arrays(options.inputs)
+    if options.check and options.arch and not has_cuda_device():
+        raise InputError(f"--check must run the library, but {why_no_gpu()}")
+    file, mod = _load(options.input, options, terminal)
+    with terminal.step("compiling"), explained(f"cannot build {file.name}"):
         executable = build_module(mod, target)
-    if options.output:
-        with terminal.step("linking"), files.replacing(options.output) as path:
-            executable.export_library(str(path))
-        terminal.say(f"Wrote {options.output}")
-    report = executable.report
+    report, status = executable.report, DONE
     findings: dict[str, Any] = {"kernels": len(report.kernels), "launches": report.launches}
     findings["unscheduled"] = [kernel.name for kernel in report.unscheduled]
     terminal.say(str(report))
-    if options.bench:
+
+    def checked(built: Any) -> int:
+        if not options.check:
+            return DONE
+        status, findings["check"] = checks.library(
+            file, mod, opened(built), inputs, options, terminal
+        )
+        return status
+
+    if options.output:
+        # The very file is checked, and takes its place only if it passes.
+        with contextlib.suppress(files.Abandoned), files.replacing(options.output) as path:
+            with terminal.step("linking"):
+                executable.export_library(str(path))
+            if (status := checked(path if path.is_file() else executable)) != DONE:
+                raise files.Abandoned
+        terminal.say(f"{'Wrote' if status == DONE else 'Did not write'} {options.output}")
+    else:
+        status = checked(executable)
+    if options.bench and status == DONE:
         findings["seconds"] = bench.compare(mod, executable, target, terminal)
     if options.json:
         terminal.json(findings)
+    return status
+
+
+def run(options: Namespace, terminal: Terminal) -> int:
+    if options.output:
+        files.check_destination(options.output, options.library, options.inputs)
+    inputs, library = models.arrays(options.inputs), _library(options.library, terminal)
+    with terminal.step("running"), explained(f"cannot run {options.library}"):
+        model = Model(library.module, options.device or library.device or "cpu", options.threads)
+        outputs = model.run(inputs or {})
+    if options.output:
+        files.write_arrays(options.output, outputs)
+        terminal.say(f"Wrote {options.output}")
+    ports = [Port(name, str(x.dtype), x.shape) for name, x in outputs.items()]
+    _show_ports({"outputs": ports}, options, terminal)
     return DONE
+
+
+def inspect(options: Namespace, terminal: Terminal) -> int:
+    facts: dict[str, Any] = {}
+    if models.is_library(options.file):
+        library = _library(options.file, terminal)
+        facts = {key: getattr(library, key) for key in ("device", "target", "instructions")}
+        sides: Any = library.inputs, library.outputs
+    else:
+        _, mod = _load(options.file, options, terminal)
+        if (name := description.entry(mod)) is None:
+            raise InputError(f"{models.label(options.file)} has no public Relax function")
+        sides = description.ports(mod[name])
+    _show_ports(dict(zip(("inputs", "outputs"), sides, strict=True)), options, terminal, facts)
+    return DONE
+
+
+def _show_ports(
+    sides: dict[str, Any], options: Namespace, terminal: Terminal, facts: Any = None
+) -> None:
+    if options.json:
+        listed = {side: [port._asdict() for port in ports] for side, ports in sides.items()}
+        terminal.json(listed | (facts or {}))
+        return
+    rows = [(side[:-1], port.name, str(port)) for side, ports in sides.items() for port in ports]
+    terminal.show(tables.table(("Kind", "Name", "Type"), rows, numbers=False))
+    if facts and facts["device"]:
+        terminal.say(f"Built for {facts['device']} ({facts['target']})")
 
 
 def passes(options: Namespace, terminal: Terminal) -> int:
@@ -109,21 +183,29 @@ def passes(options: Namespace, terminal: Terminal) -> int:
 
 def _load(
     name: str, options: Namespace, terminal: Terminal, is_strict: bool = True
-) -> tvm.IRModule:
+) -> tuple[File, tvm.IRModule]:
     with terminal.step(f"reading {models.label(name)}"):
-        return models.load(name, dict(options.shape), options.module, is_strict)
+        file = models.opened(name)
+        return file, read(file, dict(options.shape), options.module, is_strict)
+
+
+def _library(name: str, terminal: Terminal) -> Library:
+    with terminal.step(f"reading {name}"), explained(f"cannot read {name}"):
+        return opened(name)
 
 
 def _public(mod: tvm.IRModule) -> set[str]:
     return {name for name, function in functions_of(mod).items() if is_public(name, function)}
 
 
-def _optimized(options: Namespace, terminal: Terminal) -> tuple[tvm.IRModule, tvm.IRModule, Report]:
+def _optimized(
+    options: Namespace, terminal: Terminal
+) -> tuple[File, tvm.IRModule, tvm.IRModule, Report]:
     if options.html:
         files.check_destination(options.html, options.input)
     with explained("bad option"):
         manager = catalogue.manager(options)
-    before = _load(options.input, options, terminal)
+    file, before = _load(options.input, options, terminal)
     with terminal.step("optimising"), explained(f"cannot optimise {models.label(options.input)}"):
         after, report = manager.run(before)
     if options.html:
@@ -131,26 +213,7 @@ def _optimized(options: Namespace, terminal: Terminal) -> tuple[tvm.IRModule, tv
             title = Path(models.label(options.input)).name
             files.write_text(options.html, page.render(title, before, after, report))
         terminal.say(f"Wrote {options.html}")
-    return before, after, report
-
-
-def _compare(
-    first: tvm.IRModule,
-    second: tvm.IRModule,
-    options: Namespace,
-    terminal: Terminal,
-    default: float = 0.0,
-) -> tuple[int, dict[str, Any]]:
-    rtol, atol = (default if each is None else each for each in (options.rtol, options.atol))
-    with terminal.step("building and running both"), explained("cannot compare"):
-        found = check_equivalent(first, second, rtol=rtol, atol=atol, seed=options.seed)
-    findings = {key: getattr(found, key) for key in ("verdict", "function", "explanation")}
-    if found.verdict in ("equal", "different"):
-        terminal.say(f"Results are {found}", "green" if found else "bold red")
-        return DONE if found else DIFFERENT, findings
-    words = str(found).replace("pass `inputs`", "give it a type, or a --shape")
-    terminal.error(f"the check {words}" if found.verdict == "failed" else f"the check is {words}")
-    return BAD_INPUT, findings
+    return file, before, after, report
 
 
 def _write_module(mod: tvm.IRModule, output: str, terminal: Terminal) -> None:
@@ -181,6 +244,6 @@ def _target(options: Namespace) -> Any:
         if target != "cuda":
             raise InputError("--arch goes with --target cuda")
         return {"kind": "cuda", "arch": options.arch}
-    if target == "cuda" and not tvm.cuda().exist:
-        raise InputError("no CUDA device was found. To build for one, name it, as in --arch sm_90")
+    if target == "cuda" and not has_cuda_device():
+        raise InputError(f"{why_no_gpu()}. To build for one, name it, as in --arch sm_90")
     return target

@@ -4,11 +4,19 @@ import contextlib
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+import zipfile
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from relax_cse.cli.supervisor import announce
 from relax_cse.frontend.errors import InputError, explained
+
+
+class Abandoned(InputError):
+    """Raised in `replacing`, to leave the destination as it was."""
 
 
 def check_destination(name: str, *others: str | None) -> None:
@@ -50,3 +58,11 @@ def replacing(name: str) -> Iterator[Path]:
 def write_text(name: str, text: str) -> None:
     with replacing(name) as path:
         path.write_text(text, encoding="utf-8", errors="backslashreplace", newline="\n")
+
+
+def write_arrays(name: str, arrays: Mapping[str, Any]) -> None:
+    """As `np.savez`, which would take an array named "file" for its own argument."""
+    with replacing(name) as path, zipfile.ZipFile(path, "w") as archive:
+        for key, array in arrays.items():
+            with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
+                np.save(member, array, allow_pickle=False)

@@ -1,24 +1,49 @@
 """The models that a command line names."""
 
+import io
 import sys
+import zipfile
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import tvm
 
 from relax_cse.frontend.errors import explained
-from relax_cse.frontend.loading import read
+from relax_cse.frontend.loading import File, read
 from relax_cse.frontend.shapes import Shape
+from relax_cse.runtime.library import SUFFIXES
 
 
 def label(name: str) -> str:
     return "<stdin>" if name == "-" else name
 
 
+def opened(name: str) -> File:
+    with explained(f"cannot read {label(name)}"):
+        return File.of(
+            sys.stdin.buffer.read() if name == "-" else Path(name).read_bytes(), label(name)
+        )
+
+
 def load(
     name: str, fixed: Mapping[str, Shape], wanted: str | None, is_strict: bool = True
 ) -> tvm.IRModule:
     """As `relax_cse.load`, but `-` is stdin, and the terminal decides what is printed."""
-    with explained(f"cannot read {label(name)}"):
-        data = sys.stdin.buffer.read() if name == "-" else Path(name).read_bytes()
-    return read(data, label(name), fixed, wanted, is_strict)
+    return read(opened(name), fixed, wanted, is_strict)
+
+
+def is_library(name: str) -> bool:
+    return Path(name).suffix.lower() in SUFFIXES
+
+
+def arrays(name: str | None) -> dict[str, Any] | None:
+    """Those of `--inputs`."""
+    if name is None:
+        return None
+    with explained(f"cannot read {name}"):
+        if not zipfile.is_zipfile(io.BytesIO(data := Path(name).read_bytes())):
+            raise ValueError('it is not a .npz file. Write it as np.savez("in.npz", name=array)')
+        with np.load(io.BytesIO(data)) as file:
+            return dict(file)

@@ -57,7 +57,20 @@ def make_parser() -> argparse.ArgumentParser:
     build.add_argument("--arch", help="the GPU to build for without having it, such as sm_90")
     build.add_argument("--bench", action="store_true", help="time it beside TVM's stock build")
 
-    _add_check_options(command("check", "run two modules, and compare their results", "A", "B"))
+    build.add_argument("--check", action="store_true", help="run the library beside its source")
+    _add_check_options(build)
+
+    summary = "compare the results of two modules, or of a model and its library"
+    _add_check_options(command("check", summary, "A", "B"))
+
+    run = command("run", "run a library on arrays")
+    run.add_argument("library", metavar="LIB", help="as `build` writes it")
+    run.add_argument("--inputs", metavar="FILE.npz", help="the inputs, by name")
+    run.add_argument("-o", "--output", metavar="FILE.npz", help="for the outputs, by name")
+    run.add_argument("--device", help="such as cuda:1 (default: what it was built for)")
+    run.add_argument("--threads", type=int, help="how many cores to use (default: all)")
+
+    command("inspect", "list the inputs and outputs of a model or a library", "FILE")
     command("passes", "list the passes")
     return parser
 
@@ -87,6 +100,7 @@ def _add_pass_options(parser: argparse.ArgumentParser) -> None:
 def _add_check_options(parser: argparse.ArgumentParser) -> None:
     for name, kind in ("rtol", "relative"), ("atol", "absolute"):
         parser.add_argument(f"--{name}", type=_tolerance, help=f"the {kind} tolerance for floats")
+    parser.add_argument("--inputs", metavar="FILE.npz", help="real inputs to check on, by name")
     parser.add_argument("--seed", type=_seed, default=0, help="for the inputs that are generated")
 
 

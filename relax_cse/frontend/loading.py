@@ -1,17 +1,14 @@
 """Tells the format of a file, and hands it to its reader."""
 
-import contextlib
 import importlib
 import io
 import json
 import os
 import re
-import sys
-import threading
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import tvm
 from tvm import relax
@@ -21,9 +18,20 @@ from relax_cse.frontend.errors import InputError, explained
 from relax_cse.frontend.shapes import Shape, as_shapes, specialise
 from relax_cse.ir.program import functions_of
 from relax_cse.pipeline.manager import PassManager
+from relax_cse.support.streams import silence
 
 _READABLE = (".py", ".json", ".onnx", ".pt2")
-_ONE_AT_A_TIME = threading.RLock()  # the streams, and torch's reader, belong to the whole process
+
+
+class File(NamedTuple):
+    data: bytes
+    name: str
+    kind: str  # the usual extension of its format
+
+    @classmethod
+    def of(cls, data: bytes, name: str) -> "File":
+        suffix = Path(name).suffix.lower()
+        return cls(data, name, suffix if suffix in _READABLE else _guess(data))
 
 
 def load(
@@ -39,25 +47,23 @@ def load(
         ValueError: The file is damaged, or cannot be imported faithfully. The message says why.
     """
     fixed = as_shapes({} if shapes is None else shapes)
-    data = Path(path).read_bytes()
-    with _ONE_AT_A_TIME, _silence():
-        return read(data, os.fspath(path), fixed)
+    file = File.of(Path(path).read_bytes(), os.fspath(path))
+    with silence():  # one thread at a time, as torch's reader needs
+        return read(file, fixed)
 
 
 def read(
-    data: bytes,
-    source: str,
+    file: File,
     fixed: Mapping[str, Shape],
     wanted: str | None = None,
     is_strict: bool = True,
 ) -> tvm.IRModule:
     """A well-formed module that has a Relax function. If `is_strict`, each shape must be used."""
+    data, source, kind = file
     if not data.strip():
         raise InputError(f"{source} is empty")
     if data.startswith(b"version https://git-lfs"):
         raise InputError(f"{source} is only a pointer to a file in Git LFS. Run: git lfs pull")
-    suffix = Path(source).suffix.lower()
-    kind = suffix if suffix in _READABLE else _guess(data)
     if kind == ".pt2" and not zipfile.is_zipfile(io.BytesIO(data)):
         raise InputError(f"{source} is not a torch.export file, or is cut short")
     if kind in (".onnx", ".pt2"):
@@ -82,27 +88,6 @@ def _reader(library: str, source: str) -> Any:
         message = f"reading {source} needs {library} ({error}). Run: pip install {library}"
         raise ImportError(message) from None
     return importlib.import_module(f"relax_cse.frontend.{library}.reader")
-
-
-@contextlib.contextmanager
-def _silence() -> Iterator[None]:
-    """TVM writes to the descriptors, and torch's loggers hold on to the streams."""
-
-    def flush() -> None:
-        for stream in filter(None, (sys.stdout, sys.stderr)):
-            stream.flush()
-
-    flush()
-    with contextlib.ExitStack() as stack:
-        void = stack.enter_context(open(os.devnull, "w", encoding="utf-8", errors="ignore"))
-        for number in 1, 2:
-            stack.callback(os.close, saved := os.dup(number))
-            stack.callback(os.dup2, saved, number)
-            os.dup2(void.fileno(), number)
-        stack.callback(flush)
-        stack.enter_context(contextlib.redirect_stdout(void))
-        stack.enter_context(contextlib.redirect_stderr(void))
-        yield
 
 
 def _guess(data: bytes) -> str:

@@ -1,7 +1,9 @@
 """The inputs and outputs of an imported model, and the module that is made around them."""
 
+import contextlib
+import contextvars
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import tvm
@@ -12,8 +14,24 @@ from relax_cse.frontend.formulas import Unreadable, formula
 from relax_cse.frontend.tensors import sizes
 from relax_cse.frontend.tensors.builder import current
 from relax_cse.frontend.tensors.sizes import Dim, Size
-from relax_cse.frontend.tensors.tensor import Tensor
+from relax_cse.frontend.tensors.tensor import Tensor, compute
+from relax_cse.ir.ffi import handle
 from relax_cse.ir.program import INPUT_NAMES, OUTPUT_NAMES, SIZE_RANGES
+
+_places: contextvars.ContextVar[dict[str, str] | None] = contextvars.ContextVar(
+    "places", default=None
+)
+
+
+@contextlib.contextmanager
+def every_value() -> Iterator[dict[str, str]]:
+    """A model imported in the block returns each value that it computes. Gives their nodes."""
+    places: dict[str, str] = {}
+    token = _places.set(places)
+    try:
+        yield places
+    finally:
+        _places.reset(token)
 
 
 def parameter(name: str, shape: Sequence[Dim], dtype: str) -> Tensor:
@@ -35,18 +53,24 @@ def input_size(text: str, named: Mapping[str, Dim]) -> "Dim | None":
 
 def module(inputs: Mapping[str, Tensor], outputs: Sequence[tuple[str, Any]]) -> tvm.IRModule:
     """`main` returns its one output, or a tuple of them. Each is a tensor or a list of tensors."""
-    builder = current()
+    builder, returned = current(), set()
+    if (places := _places.get()) is not None:
+        computed = {name: each for name, each in builder.trace.items() if not each[1].is_constant}
+        places.update({name: place for name, (place, _) in computed.items()})
+        outputs = [(name, value) for name, (_, value) in computed.items()]
 
     def expr(value: Any) -> Any:
-        return (
-            builder.result(value.expr, value.shape)
-            if isinstance(value, Tensor)
-            else relax.Tuple([*map(expr, value)])
-        )
+        """Each output has storage of its own, so that a caller may write to it."""
+        if not isinstance(value, Tensor):
+            return relax.Tuple([*map(expr, value)])
+        if not builder.is_own(value.expr) or handle(value.expr) in returned:
+            value = compute("copy", value.shape, lambda at, x: x(*at), value)
+        returned.add(handle(value.expr))
+        return builder.result(value.expr, value.shape)
 
-    values = [value for _, value in outputs]
     builder.name = "result"
-    result = builder.bind(expr(values[0] if len(values) == 1 else values))
+    values = [value for _, value in outputs]
+    result = expr(values[0] if len(values) == 1 else values)
     params = [x.var for x in inputs.values()]
     attrs = {
         "global_symbol": "main",

@@ -10,6 +10,7 @@ from tvm import relax
 
 from relax_cse.analysis.module import Analysis, analyse, sharing_analyses
 from relax_cse.analysis.tangles import is_hopeless
+from relax_cse.ir.ffi import handle
 from relax_cse.ir.program import functions_of, paused_collector
 from relax_cse.passes import decisions, fusion
 from relax_cse.passes.decisions import Decision, Record
@@ -69,11 +70,22 @@ class Recorder:
 def _differ(before: Analysis, after: Analysis) -> bool:
     """TVM's passes may rebuild what they leave as it is."""
     old, new = before.program.mod, after.program.mod
-    if not before.describes(new):
-        return is_hopeless(before.program) or not tvm_ffi.structural_equal(old, new)
-    return not tvm_ffi.structural_equal(
-        [old.attrs, old.global_infos], [new.attrs, new.global_infos]
-    )
+    if before.describes(new):
+        return not tvm_ffi.structural_equal(_globals(old), _globals(new))
+    if is_hopeless(before.program):
+        return True
+    return not tvm_ffi.structural_equal(*(_comparable(mod) for mod in (old, new)))
+
+
+def _globals(mod: tvm.IRModule) -> list[Any]:
+    return [_comparable(mod).attrs, mod.global_infos]
+
+
+def _comparable(mod: tvm.IRModule) -> tvm.IRModule:
+    """TVM cannot compare the compiled code that a module may carry, so its address stands in."""
+    if not mod.attrs or "external_mods" not in mod.attrs:
+        return mod
+    return mod.clone().with_attr("external_mods", [*map(handle, mod.attrs["external_mods"])])
 
 
 class _Running(NamedTuple):

@@ -19,6 +19,7 @@ CALLS = [
     *(f"R.{op}(x)" for op in UNARY),
     *(f"R.{op}(x, R.const({k}, DTYPE))" for op in BINARY for k in (0, 1, -1)),
     *(f"R.{op}(R.const({k}, DTYPE), x)" for op in BINARY for k in (0, 1)),
+    *(f"R.{op}(x, R.const({k}, DTYPE))" for op in BINARY for k in (-(2**31), 2**31 - 1, 2**32 - 1)),
     *(f"R.{op}(x, x)" for op in BINARY),
     "R.astype(x, DTYPE)",
     "R.clip(x, -1e300, 1e300)",
@@ -57,7 +58,7 @@ def views_among(dtype, stage):
                     return out
             """)
             legal = run_passes(mod, ["LegalizeOps"])
-        except (RuntimeError, TypeError, ValueError):
+        except (OverflowError, RuntimeError, TypeError, ValueError):
             continue
         lowered = run_passes(legal, ["RewriteDataflowReshape"])
         first = next(expr for expr in expressions(lowered) if not isinstance(expr, relax.Binding))
@@ -69,7 +70,13 @@ def views_among(dtype, stage):
 
 @pytest.mark.parametrize(
     ("dtype", "stage"),
-    [("float32", "ops"), ("uint32", "ops"), ("bool", "ops"), ("int32", "legalised")],
+    [
+        ("float32", "ops"),
+        ("uint32", "ops"),
+        ("int32", "ops"),
+        ("bool", "ops"),
+        ("int32", "legalised"),
+    ],
 )
 def test_no_view_comes_as_a_surprise(dtype, stage):
     results = list(views_among(dtype, stage))

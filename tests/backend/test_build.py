@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import tvm
-from tvm import relax
+from tvm import relax, te
 from tvm.target import Target
 
 import relax_cse
@@ -108,3 +108,88 @@ def test_bad_modules():
 
 def test_public_names():
     assert isinstance(build(expression("a + a", "4")).report, relax_cse.BuildReport)
+
+
+STAGES = """LegalizeOps AnnotateTIROpPattern FuseOps FuseTIR RewriteDataflowReshape ToNonDataflow
+    RemovePurityChecking CallTIRRewrite StaticPlanBlockMemory LowerAllocTensor KillAfterLastUse
+    LowerRuntimeBuiltin ComputePrimValue VMShapeLower AttachGlobalSymbol""".split()
+
+
+def test_a_module_at_any_stage_of_a_pipeline():
+    mod = expression("R.nn.relu(R.flatten(R.exp(a)))", "n 8")
+    (x,) = arrays = arguments(mod)
+    for stage in STAGES:
+        mod = getattr(relax.transform, stage)()(mod)
+        assert_close(run(build(mod), arrays), [np.exp(x).ravel(), x])
+
+
+def test_a_module_that_carries_compiled_code():
+    a = te.placeholder((4,))
+    doubled = te.create_prim_func([a, te.compute((4,), lambda i: a[i] * 2)])
+    code = tvm.tirx.build(doubled.with_attr("global_symbol", "mine"), "llvm")
+    call = 'R.call_dps_packed("mine", (R.exp(a) + R.exp(a),), R.Tensor([4], "float32"))'
+    mod = relax_cse.Optimize()(expression(call, "4").with_attr("external_mods", [code]))
+    (x,) = arrays = arguments(mod)
+    assert_close(run(build(mod), arrays), [4 * np.exp(x), x])
+
+
+def test_a_callback_that_returns_nothing():
+    mod = module("""
+        def main(x: V, report: R.Callable([V], R.Tuple([]))):
+            _ = report(R.add(x, x))
+            return R.tuple()
+    """)
+    seen, x = [], tvm.runtime.tensor(np.ones(4, "float32"))
+    relax.VirtualMachine(build(mod), tvm.cpu())["main"](x, lambda y: seen.append(y.numpy()))
+    np.testing.assert_array_equal(seen, [[2] * 4])
+
+
+def test_the_options_of_tvms_build_are_passed_on(monkeypatch):
+    mod, seen, real = expression(*TWICE), [], relax.build
+    built = build(mod, exec_mode="compiled")
+    assert "__vmtir__main" in built.mod.imports[0].inspect_source()
+    assert_close(run(built, arguments(mod)), expected(*arguments(mod)))
+    assert (
+        "TVMFFIEnvModRegisterSystemLibSymbol"
+        in build(mod, system_lib=True).mod.imports[0].inspect_source()
+    )
+    monkeypatch.setattr(
+        relax, "build", lambda *args, **rest: seen.append(args[2]) or real(*args, **rest)
+    )
+    build(mod, params=(params := {"w": tvm.runtime.tensor(np.ones(2))}))
+    assert seen == [params]
+
+
+def test_exporting_prints_nothing(tmp_path, capfd):
+    build(expression("R.sin(R.cos(a))", "100"), schedule=False).export_library(
+        str(tmp_path / "a.so")
+    )
+    assert capfd.readouterr() == ("", "")
+
+
+def _passes():
+    names = [name for name in relax_cse.__all__ if name[0].isupper()]
+    annotations = {name: getattr(getattr(relax_cse, name), "__annotations__", {}) for name in names}
+    return [name for name in names if annotations[name].get("return") is tvm.transform.Pass]
+
+
+USES = {
+    **{name: lambda mod, name=name: getattr(relax_cse, name)()(mod) for name in _passes()},
+    "build": build,
+    "build unscheduled": lambda mod: build(mod, schedule=False),
+    "build for a GPU": lambda mod: build(mod, {"kind": "cuda", "arch": "sm_90"}),
+    "pipeline": lambda mod: tvm.compile(mod, "llvm", relax_pipeline="relax_cse"),
+    "optimize": lambda mod: relax_cse.optimize(mod, fuse=True, fast_math=True),
+    "PassManager": lambda mod: relax_cse.PassManager([relax_cse.Optimize()]).run(mod),
+    "check_equivalent": lambda mod: relax_cse.check_equivalent(mod, mod),
+}
+
+
+@pytest.mark.parametrize("use", USES)
+@pytest.mark.parametrize("stages", [0, 1])
+def test_no_public_function_changes_its_input(use, stages):
+    mod = expression("R.sum(R.exp(R.matmul(a, b) + R.matmul(a, b)), axis=0)", "n 16", "16 32")
+    mod = relax.transform.LegalizeOps()(mod) if stages else mod
+    snapshot = tvm.ir.save_json(mod)
+    USES[use](mod)
+    assert tvm.ir.save_json(mod) == snapshot

@@ -1,4 +1,5 @@
 import os
+import re
 import signal
 import time
 
@@ -6,6 +7,7 @@ import numpy as np
 import pytest
 import tvm
 
+import relax_cse
 from relax_cse import build, check_equivalent
 from relax_cse.backend.inputs import generate
 from tests.backend.programs import arguments, expression, run
@@ -28,7 +30,7 @@ def packed(function):
 def test_equal_modules_with_symbolic_shapes():
     result = compare("R.exp(a) + R.exp(a) + b", "R.exp(a) * R.const(2.0) + b", "n m", "m")
     assert result
-    assert str(result) == "equal: bit for bit, in 5 calls of `main`"
+    assert str(result) == "equal: bit for bit, in 7 calls of `main`"
 
 
 def test_main_is_compared_though_it_has_no_symbol():
@@ -226,3 +228,35 @@ def test_threads_work_after_the_caller_has_used_them():
 def test_bad_arguments(options, error, message):
     with pytest.raises(error, match=message):
         compare("a", "a", "n", **options)
+
+
+ZEROS = 'R.const([0.0] * 8, "float32")'
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "shape", "tolerance", "finding"),
+    [
+        (f"R.where(R.isnan(a), {ZEROS}, a)", "R.maximum(a, a)", "8", 0, "different.* nan after"),
+        (f"R.where(R.isinf(a), {ZEROS}, a)", "R.maximum(a, a)", "8", 0, "different.*inf after"),
+        (f"a + {ZEROS}", "R.maximum(a, a)", "8", 0, "different.* -0.0 after"),
+        ("R.nn.softmax(R.sin(a))", "R.nn.softmax(R.cos(a))", "50000", 1e-4, "below the tolerance"),
+        (
+            "R.strided_slice(a, [0], [9000], [9900])",
+            "R.strided_slice(-a, [0], [9000], [9900])",
+            "n",
+            0,
+            "was empty",
+        ),
+        ("R.sin(a) > R.const(2.0)", "R.cos(a) > R.const(2.0)", "8", 0, "was constant"),
+        ("R.zeros_like(a)", "R.zeros_like(a)", "8", 0, "^equal"),
+        ("R.tuple(R.sin(a), R.sin(a))", None, "8", 0, "share storage"),
+    ],
+)
+def test_what_proves_nothing_and_what_ordinary_values_miss(
+    first, second, shape, tolerance, finding
+):
+    before = expression(first, shape)
+    after = (
+        relax_cse.EliminateCommonSubexpr()(before) if second is None else expression(second, shape)
+    )
+    assert re.search(finding, str(check_equivalent(before, after, rtol=tolerance, atol=tolerance)))

@@ -1,11 +1,13 @@
-"""What TVM's code generator cannot take in vectors still builds."""
+"""Where TVM fails on a kernel, that kernel alone does without, and there is a warning."""
 
 import numpy as np
+import pytest
 import tvm
 from tvm import relax
 
 from relax_cse import build
-from relax_cse.backend import loops
+from relax_cse.backend import kernel_fusion, loops
+from tests.backend.programs import arguments, assert_close, expression, run
 from tests.support.script import module
 
 HYPERBOLIC = 'def main(x: R.Tensor((3, 16), "float32")): return R.cosh(x) + R.sinh(x)'
@@ -23,8 +25,45 @@ def test_functions_that_have_no_vector_form_are_scheduled_without_one():
     assert not report.unscheduled and not report.notes
 
 
-def test_if_code_generation_fails_the_build_is_unscheduled_and_says_so(monkeypatch):
+def test_a_kernel_that_code_generation_fails_on_alone_does_without_its_schedule(monkeypatch):
     monkeypatch.setattr(loops, "_SCALAR_ONLY", set())
-    report = check(build(module(HYPERBOLIC)))
-    assert report.unscheduled == report.kernels
-    assert "Generating scheduled code" in str(report)
+    mod = expression("R.matmul(R.cosh(a), b)", "3 16", "16 16")
+    with pytest.warns(RuntimeWarning, match="`tir_cosh` is built without its schedule"):
+        built = build(mod)
+    assert {each.name: each.rules for each in built.report.kernels} == {
+        "tir_cosh": (),
+        "matmul": ("matmul",),
+    }
+    a, b = arrays = arguments(mod)
+    assert_close(run(built, arrays), [np.cosh(a) @ b, a, b])
+
+
+def test_a_group_that_cannot_be_fused_alone_stays_apart(monkeypatch):
+    monkeypatch.setattr(kernel_fusion, "_is_spelt_as_called", lambda *_: True)
+    mod = expression(
+        "R.exp(R.matmul(R.sin(R.nn.pad(R.nn.pad(a, [1, 0, 0, 0]), [1, 0, 0, 0])), b))", "n 4", "4 4"
+    )
+    with pytest.warns(RuntimeWarning, match="Fusing .*pad.* failed"):
+        report = build(mod, optimize=False).report
+    assert "fused_matmul_tir_exp" in [kernel.name for kernel in report.kernels]
+
+
+def test_a_fallback_is_an_error_in_these_tests(monkeypatch):
+    monkeypatch.setattr(loops, "_SCALAR_ONLY", set())
+    with pytest.raises(RuntimeWarning):
+        build(module(HYPERBOLIC))
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        ("R.tanh(R.concat([a, b], 1))", "128 512", "128 256"),
+        ("R.nn.conv2d_transpose(a, b, strides=2)", "1 16 n m", "16 8 2 2"),
+        ("R.exp(R.nn.pad(R.nn.pad(a, [1, 0, 0, 0]), [1, 0, 0, 0]))", "n 4"),
+    ],
+)
+def test_what_tvm_fails_on_is_avoided(program):
+    mod = expression(*program)
+    built, arrays = build(mod, optimize=False), arguments(mod)
+    assert not built.report.unscheduled
+    assert_close(run(built, arrays), run(tvm.compile(mod, "llvm"), arrays))

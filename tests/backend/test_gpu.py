@@ -1,6 +1,10 @@
-"""CUDA builds: as far as source everywhere, to PTX with nvcc, and against the CPU with a device."""
+"""CUDA builds: as far as source everywhere, to PTX with nvcc, and on the emulator."""
 
+import pathlib
+import platform
 import shutil
+import subprocess
+import sys
 
 import pytest
 import tvm
@@ -9,12 +13,11 @@ from tvm import relax
 from tvm.target import Target
 
 from relax_cse import build
-from relax_cse.backend import gpu
-from tests.backend.programs import CONTROL, KERNELS, arguments, assert_close, expression, run
+from relax_cse.backend import gpu, targets
+from tests.backend.programs import CONTROL, KERNELS, expression
 from tests.support.script import module
 
 SM_90 = {"kind": "cuda", "arch": "sm_90"}
-needs_device = pytest.mark.skipif(not tvm.cuda().exist, reason="no CUDA device")
 
 
 def training_step():
@@ -115,13 +118,32 @@ def test_a_missing_device(target):
         build(program("mask"), target)
 
 
-@needs_device
-@pytest.mark.parametrize("schedule", [True, False])
-@pytest.mark.parametrize("name", [*KERNELS, *CONTROL, "training step", "sort along columns"])
-def test_against_the_cpu(name, schedule):
-    mod = program(name)
-    on_gpu = build(mod, "cuda", schedule=schedule)
-    on_cpu = build(mod, optimize=False, schedule=False)
-    for flag, n, m in (True, 37, 70), (False, 1, 3):
-        arrays = arguments(mod, flag, n=n, m=m)
-        assert_close(run(on_gpu, arrays, tvm.cuda()), run(on_cpu, arrays))
+@pytest.mark.skipif(tvm.cuda().exist, reason="there is a CUDA device")
+def test_a_missing_library_is_told_from_a_missing_device(monkeypatch):
+    def lacking(*names):
+        def load(name):
+            if name in names:
+                raise OSError
+
+        monkeypatch.setattr(targets.ctypes, "CDLL", load)
+        return targets.why_no_gpu()
+
+    assert "driver" in lacking("libcuda.so.1", "libcudart.so.13")
+    assert "[cuda]" in lacking("libcudart.so.13")
+    assert "are installed" in lacking()
+
+
+@pytest.mark.skipif(
+    tvm.cuda().exist or platform.machine() != "x86_64" or not shutil.which("g++"),
+    reason="the emulator needs g++ on x86-64, and is not needed beside a device",
+)
+@pytest.mark.parametrize("chosen", ["against_the_cpu", "not against_the_cpu"])
+def test_the_device_tests_pass_on_the_emulator(chosen):
+    options = ["-q", "-p", "tests.cuda_emulator.plugin", "-p", "no:cacheprovider", "-k", chosen]
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest", *options, "tests/backend/test_device.py"],
+        cwd=pathlib.Path(__file__).parents[2],
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0 and "skipped" not in done.stdout, done.stdout[-4000:]

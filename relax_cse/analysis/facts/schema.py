@@ -69,6 +69,7 @@ class Facts:
     # What lowering makes of it.
     work: Work = Work.OTHER
     is_contraction: bool = False  # a matmul or a convolution, which takes an epilogue
+    sums: bool = False  # many terms, so narrow floats need a wider type to add up in
     fuses_only_if_static: bool = False
     may_only_copy: bool = False  # in some cases it just copies, and lowering makes that a view
     may_copy_integers: bool = False  # the same, but only for unsigned integers or booleans

@@ -134,6 +134,16 @@ _mark(
     work=Work.REDUCE,
 )
 _mark("relax.", "matmul nn.conv1d nn.conv2d nn.conv3d", is_contraction=True)
+_mark(
+    "relax.",
+    """collapse_sum_like collapse_sum_to einsum matmul mean prod std sum variance
+    nn.adaptive_avg_pool1d nn.adaptive_avg_pool2d nn.adaptive_avg_pool3d nn.attention
+    nn.attention_bias nn.avg_pool1d nn.avg_pool2d nn.avg_pool3d nn.conv1d nn.conv1d_transpose
+    nn.conv2d nn.conv2d_transpose nn.conv3d nn.conv3d_transpose nn.cross_entropy_with_logits
+    nn.group_norm nn.instance_norm nn.layer_norm nn.log_softmax nn.nll_loss nn.rms_norm
+    nn.softmax""",
+    sums=True,
+)
 _mark("relax.", "flatten reshape nn.batch_flatten", fuses_only_if_static=True)
 _mark("relax.", "add divide multiply subtract", simplifies_only_zero=True)
 

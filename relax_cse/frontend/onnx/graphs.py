@@ -138,6 +138,8 @@ class Importer:
                         raise Refusal(f"its output {index}, `{output}`, is not supported")
                     if output:
                         values[output] = self._held(results[index], frame.stated.get(output))
+                        if isinstance(results[index], Tensor) and frame.stated:
+                            builder.note(output, results[index])
             except InputError:
                 raise
             except Exception as error:  # TVM raises errors of every class

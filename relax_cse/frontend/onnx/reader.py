@@ -35,6 +35,15 @@ def read(data: bytes, source: str, shapes: Mapping[str, Shape], is_strict: bool)
         return signature.module(inputs, [*zip(names, values, strict=True)])
 
 
+def whole(data: bytes, source: str) -> Any:
+    """The model with its external data, for a runtime that does not follow a cache's links."""
+    model = _parsed(data, source)
+    for tensor in onnx.external_data_helper._get_all_tensors(model):
+        if onnx.external_data_helper.uses_external_data(tensor):
+            tensor.CopyFrom(onnx.numpy_helper.from_array(_array(tensor, source), tensor.name))
+    return model
+
+
 def _parsed(data: bytes, source: str) -> Any:
     with explained(f"{source} is not an ONNX file, or is cut short"):
         model = onnx.load_model_from_string(data)

@@ -19,7 +19,7 @@ from relax_cse.frontend.errors import Refusal
 from relax_cse.frontend.tensors import sizes
 from relax_cse.frontend.tensors.sizes import Atom, Dim, Size
 from relax_cse.ir import blocks
-from relax_cse.ir.ffi import handle
+from relax_cse.ir.ffi import handle, op_name
 
 INT64 = tvm.ir.PrimType("int64")
 
@@ -64,6 +64,9 @@ class Builder:
         self.scope = self._top = Scope()
         self.name = "lv"  # for the next variables
         self.place = ""  # in the source, for messages that the library gives
+        self.trace: dict[str, tuple[str, Any]] = {}  # the place and value of each top-level node
+        self._made: dict[int, Any] = {}  # the call that each variable is bound to
+        self._epilogue: list[Any] = []  # outside the dataflow block, where no copy becomes a view
         self._sizes: dict[int, tuple[Any, Dim]] = {}  # by the handle of TVM's symbol
         self._inputs: set[Atom] = set()
         # What depends on the shapes of inputs alone goes first, where it does not hinder fusing.
@@ -144,7 +147,20 @@ class Builder:
             return value
         var = relax.Var(self.identifier(self.name), value.ty)
         self.scope.bindings.append(relax.VarBinding(var, value))
+        self._made[handle(var)] = var, value
         return var
+
+    def note(self, name: str, value: Any) -> None:
+        """Record the tensor that the source calls `name`."""
+        if self.scope is self._top:
+            self.trace[name] = self.place, value
+
+    def is_own(self, value: Any) -> bool:
+        """Whether a kernel writes it, as opposed to its being a view, an input or a constant."""
+        _, call = self._made.get(handle(value), (None, None))
+        return (
+            op_name(call) not in (None, "", "relax.call_pure_packed") if call is not None else False
+        )
 
     def borrow(self, make: Callable[[], Any]) -> Any:
         """Run code that emits through TVM's builder, and keep what it emits."""
@@ -176,7 +192,8 @@ class Builder:
             return value
         if not all(map(self.is_from_inputs, shape)):
             return value
-        return self.cast(value, relax.TensorType([*map(self._written_out, shape)], value.ty.dtype))
+        ty = relax.TensorType([*map(self._written_out, shape)], value.ty.dtype)
+        return self.cast(value, ty, self._epilogue)
 
     def require(self, condition: Dim, message: str) -> None:
         """Refuse the model if `condition` is false. If that cannot be told, the library checks."""
@@ -194,6 +211,8 @@ class Builder:
         """The bindings of `scope`, with all but control flow in dataflow blocks."""
         bindings = (self._prologue if scope is self._top else []) + scope.bindings
         runs = [(key, [*run]) for key, run in itertools.groupby(bindings, _is_dataflow)]
+        if scope is self._top and self._epilogue:
+            runs.append((False, self._epilogue))
         needed, local = blocks.uses(result), {}
         for is_dataflow, run in reversed(runs):
             for var in (each.var for each in run if is_dataflow):

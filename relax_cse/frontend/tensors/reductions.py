@@ -124,7 +124,8 @@ def _scan(op: Any, fold: Any) -> Callable[..., Tensor]:
             return x
         if is_foldable(x.shape, x):
             return constant(fold(x.known, axis), x.dtype)
-        return emit(op(x.expr, axis, x.dtype))
+        # torch, too, keeps a running total of floats in float64.
+        return emit(op(x.expr, axis, "float64" if x.is_float else x.dtype)).astype(x.dtype)
 
     return apply
 

@@ -257,6 +257,9 @@ def assume_natural(size: Dim) -> None:
         known.ranges[size - constant] = -constant, high
         known.ranges[constant - size] = -high, constant
         known.cache.clear()
+        atom = as_atom(size - constant)
+        if atom and atom.name == "div" and atom.args and isinstance(atom.args[1], int):
+            assume_natural(atom.args[0] + constant * atom.args[1])
 
 
 def _is_condition(size: Dim) -> bool:

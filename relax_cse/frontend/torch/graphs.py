@@ -97,6 +97,8 @@ class Importer:
                     )
                     args, options = torch.fx.node.map_arg((node.args, node.kwargs), value)
                     values[node] = self.held(_call(node, args, options), node.meta.get("val"))
+                    if isinstance(values[node], Tensor):
+                        builder.note(node.name, values[node])
             except InputError:
                 raise
             except Exception as error:  # TVM raises errors of every class

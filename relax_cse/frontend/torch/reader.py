@@ -24,10 +24,10 @@ from relax_cse.frontend.torch.registry import dtype_name, scalar_dtype
 
 def read(data: bytes, source: str, shapes: Mapping[str, Shape], is_strict: bool) -> tvm.IRModule:
     saved = archive.read(data, source)
-    examples = _user_inputs(saved.program)
+    examples = user_inputs(saved.program)
     with explained(f"torch cannot decompose {source}"):
         program, assumed = decomposed(saved.program)
-    _check_pure(program, dict(zip(_user_inputs(program), examples, strict=True)), source)
+    _check_pure(program, dict(zip(user_inputs(program), examples, strict=True)), source)
     importer = graphs.Importer(source)
     importer.check_ops(program.graph_module)
     with Builder(broadcasts_symbols=False).active():
@@ -49,7 +49,7 @@ def read(data: bytes, source: str, shapes: Mapping[str, Shape], is_strict: bool)
         return signature.module(inputs, _outputs(program, saved.outputs, results))
 
 
-def _user_inputs(program: Any) -> dict[str, Any]:
+def user_inputs(program: Any) -> dict[str, Any]:
     """What each was at export: a fake tensor, a symbol or a constant."""
     nodes = (node for node in program.graph.nodes if node.op == "placeholder")
     return {

@@ -55,7 +55,7 @@ def sliding(
 
 
 def _kernel(weight: Tensor, stated: Numbers) -> Sequence[Dim]:
-    if stated is not None and tuple(stated) != weight.shape[2:]:
+    if stated is not None and tuple(stated) != tuple(map(int, weight.shape[2:])):
         raise Refusal(f"its kernel_shape is {stated}, but its weight has {[*weight.shape[2:]]}")
     return weight.shape[2:]
 

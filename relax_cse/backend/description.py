@@ -1,0 +1,94 @@
+"""What a library says of itself: its inputs, its outputs and the machine that it needs.
+
+It is JSON, which a function of the library returns. That runs no compiled code, so any CPU can ask.
+"""
+
+import json
+import re
+from typing import Any, NamedTuple
+
+import tvm
+from tvm import relax
+from tvm.target import Target
+
+from relax_cse.analysis import types
+from relax_cse.backend import targets
+from relax_cse.ir import blocks
+from relax_cse.ir.program import INPUT_NAMES, OUTPUT_NAMES, entry_points
+
+FUNCTION = "relax_cse_description"
+FORMAT = 1  # a later release adds keys, and raises this only if a reader must not ignore them
+
+
+class Port(NamedTuple):
+    """An input or an output. What is not known, or is not a tensor's, is None."""
+
+    name: str
+    dtype: str | None = None
+    shape: tuple[int | str | None, ...] | None = None  # a string is a formula of symbols
+
+    def __str__(self) -> str:
+        sizes = (
+            ""
+            if self.shape is None
+            else ", ".join("?" if n is None else str(n) for n in self.shape)
+        )
+        return f"{self.dtype or '?'}{'' if self.shape is None else f'[{sizes}]'}"
+
+
+def entry(mod: tvm.IRModule) -> str | None:
+    """The function that is the model."""
+    names = [*entry_points(mod)]
+    return "main" if "main" in names else next(iter(names), None)
+
+
+def ports(function: relax.Function) -> tuple[list[Port], list[Port]]:
+    """An output that is a tuple counts as its leaves, as in `past.0`."""
+    names = function.attrs.get(INPUT_NAMES, ())
+    if len(names) != len(function.params):
+        names = [param.name for param in function.params]
+    inputs = [_port(str(name), x.ty) for name, x in zip(names, function.params, strict=True)]
+    names, result = function.attrs.get(OUTPUT_NAMES, ()), function.ret_ty
+    if len(names) > 1 and len(names) == len(getattr(result, "fields", ())):
+        parts = [*zip(map(str, names), result.fields, strict=True)]
+    else:
+        parts = [(str(names[0]) if len(names) == 1 else "output", result)]
+    return inputs, [port for name, ty in parts for port in _leaves(name, ty)]
+
+
+def _leaves(name: str, ty: Any) -> list[Port]:
+    if not isinstance(ty, tvm.ir.TupleType):
+        return [_port(name, ty)]
+    return [port for i, field in enumerate(ty.fields) for port in _leaves(f"{name}.{i}", field)]
+
+
+def _port(name: str, ty: Any) -> Port:
+    if not isinstance(ty, relax.TensorType):
+        return Port(name)
+    extents = types.extents(ty)
+    if extents is None:
+        return Port(name, types.dtype_of(ty) or None, None if ty.ndim < 0 else (None,) * ty.ndim)
+    texts = (re.sub(r"T\.int64\((-?\d+)\)", r"\1", str(each)).replace("T.", "") for each in extents)
+    shape = tuple(int(text) if text.isdecimal() else text for text in texts)
+    return Port(name, types.dtype_of(ty) or None, shape)
+
+
+def attached(lowered: tvm.IRModule, source: tvm.IRModule, target: Target) -> tvm.IRModule:
+    """`lowered`, with the function that describes `source`."""
+    if (name := entry(source)) is None:
+        return lowered
+    inputs, outputs = ports(source[name])
+    facts = {
+        "format": FORMAT,
+        "function": str(source[name].attrs.get("global_symbol", name)),
+        "inputs": inputs,
+        "outputs": outputs,
+        "device": "cpu" if not targets.is_gpu(target) else target.kind.name,
+        "target": str(target.attrs.get("mcpu") or target.attrs.get("arch") or target.kind.name),
+        "instructions": targets.instructions(target),
+    }
+    text = tvm.ir.StringImm(json.dumps(facts))
+    function = relax.Function([], blocks.typed(relax.SeqExpr([], text), text.ty), text.ty)
+    result = lowered.clone()
+    result[FUNCTION] = function.with_attr("global_symbol", FUNCTION)
+    return result

@@ -1,0 +1,1 @@
+"""Holds a library to the model file that it was built from."""

@@ -1,0 +1,69 @@
+"""Finds the first node of a model whose value parts from the source's."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import relax
+
+from relax_cse.backend import outcomes
+from relax_cse.backend.build import build
+from relax_cse.backend.outcomes import Tolerance
+from relax_cse.check.references import Reference
+from relax_cse.frontend import loading, signature
+from relax_cse.frontend.loading import File
+from relax_cse.runtime.library import Library
+
+
+def first_to_part(
+    file: File,
+    library: Library,
+    device: Any,
+    source: Reference,
+    arguments: Sequence[Any],
+    tolerance: Tolerance,
+) -> str:
+    """A sentence. The file is imported again, with the value of every node as an output."""
+    assert source.trace is not None
+    wanted = source.trace(arguments)
+    shapes = {port.name: np.shape(x) for port, x in zip(library.inputs, arguments, strict=True)}
+    with signature.every_value() as places:
+        mod = loading.read(file, shapes, is_strict=False)
+    machine = relax.VirtualMachine(build(mod), tvm.cpu())
+    found = outcomes.call(machine["main"], arguments).results.values()
+    ours = dict(zip(map(str, mod["main"].attrs["output_names"]), found, strict=False))
+    shared = [name for name in places if name in wanted and name in ours]
+    for name in shared:
+        if outcomes.between(wanted[name], ours[name], tolerance):
+            return f"The first value to part from the source is that of {places[name]}"
+    seen = _seen_in(library, device, arguments)
+
+    def is_seen(name: str) -> bool:
+        alike = seen.get((wanted[name].size, wanted[name].dtype), ())
+        return any(not outcomes.between(wanted[name].ravel(), x, tolerance) for x in alike)
+
+    # Fused values never reach memory, so the fault lies somewhere after the last that does.
+    last = max((index for index, name in enumerate(shared) if is_seen(name)), default=-1)
+    suspects = [places[name] for name in shared[last + 1 :]] or [*places.values()][-1:]
+    return (
+        f"A new import agrees with the source at every node, so the library may be of another "
+        f"file. The first value that it does not show is that of {suspects[0]}"
+    )
+
+
+def _seen_in(library: Library, device: Any, arguments: Sequence[Any]) -> dict[Any, list[Any]]:
+    """What each call in the library wrote or returned, by size and dtype."""
+    seen: dict[Any, list[Any]] = {}
+
+    def note(_: Any, name: str, is_before: bool, result: Any, *args: Any) -> int:
+        last = args[-1] if args and not name.startswith("vm.builtin") else None
+        if not is_before and isinstance(last, tvm.runtime.Tensor):
+            array = last.numpy()
+            seen.setdefault((array.size, array.dtype), []).append(array.ravel())
+        return int(relax.VMInstrumentReturnKind.NO_OP)
+
+    machine = relax.VirtualMachine(library.module, device)
+    machine.set_instrument(note)
+    outcomes.call(machine[library.function], arguments, device)
+    return seen

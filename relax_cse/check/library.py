@@ -1,0 +1,209 @@
+"""`check_library`: runs a library beside the source that it was built from."""
+
+import contextlib
+import functools
+import os
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import relax
+
+from relax_cse.backend import description, evidence, outcomes
+from relax_cse.backend.equivalence import Comparison, check_numbers, finding, summary
+from relax_cse.backend.inputs import Case, Plan, UnknownTypeError, is_enough, plans
+from relax_cse.backend.isolation import ChildError, isolated
+from relax_cse.backend.outcomes import Outcome, Tolerance, Words, is_float
+from relax_cse.check import blame
+from relax_cse.check.references import reference
+from relax_cse.frontend import loading
+from relax_cse.frontend.errors import cause
+from relax_cse.frontend.loading import File
+from relax_cse.ir.program import entry_points
+from relax_cse.runtime import threads
+from relax_cse.runtime.library import Library, Source, opened
+from relax_cse.runtime.model import checked
+from relax_cse.support.streams import silence
+
+_OUT_OF_RANGE = re.compile("was exported|has decomposed")  # which the source does not check
+_NUDGE = 2.0**-21  # a few units in the last place of a float32
+
+
+def check_library(
+    source: str | os.PathLike[str],
+    library: Source,
+    inputs: Mapping[str, Any] | None = None,
+    *,
+    rtol: float | None = None,
+    atol: float | None = None,
+    seed: int = 0,
+    timeout: float = 600.0,
+) -> Comparison:
+    """Compare a library with ONNX Runtime, with torch, or else with a plain build of `source`.
+
+    Args:
+        source: A file that `load` reads.
+        library: The path of a library, or what `build` returns.
+        inputs: Arrays by name. Without them, seeded ones are made.
+        rtol, atol: As for `numpy.isclose`. If neither is given, they follow each result's scale.
+        seed: For the inputs that are made.
+        timeout: The seconds that one step may take.
+    """
+    check_numbers(rtol=rtol or 0, atol=atol or 0, seed=seed, timeout=timeout)
+    file, own = File.of(Path(source).read_bytes(), os.fspath(source)), opened(library)
+    with silence():
+        mod = loading.read(file, fixed_shapes(own), is_strict=False)
+        return Check(file, mod, own, Tolerance.given(rtol, atol)).run(inputs, seed, timeout)
+
+
+def fixed_shapes(library: Library) -> dict[str, Any]:
+    known = {port.name: port.shape for port in library.inputs if port.shape is not None}
+    return {name: s for name, s in known.items() if all(isinstance(size, int) for size in s)}
+
+
+@dataclass
+class Check:
+    file: File
+    mod: tvm.IRModule  # as it was read from the file
+    library: Library
+    tolerance: Tolerance
+    is_finite: bool = False  # whether to leave out NaNs and infinities
+
+    def run(self, inputs: Mapping[str, Any] | None, seed: int, timeout: float) -> Comparison:
+        name = description.entry(self.mod)
+        if name is None:
+            raise ValueError(f"{self.file.name} has no public Relax function to run")
+        self._device = self.library.device_named(self.library.device or "cpu")
+        ports = tuple(description.ports(self.mod[name])[0])
+        given = {} if inputs is None else {name: Case(tuple(x for _, x in checked(ports, inputs)))}
+        try:
+            names = [*entry_points(self.mod)]
+            attempts = [*plans(self.mod, names, given, seed, {}, self.is_finite)]
+        except UnknownTypeError as error:
+            return Comparison("inconclusive", f"{error}; pass `inputs`", name)
+        job = functools.partial(self._steps, attempts)
+        try:  # a GPU cannot be used after a fork
+            *_, last = isolated(job, timeout) if self._device == tvm.cpu() else job()
+        except ChildError as error:
+            return Comparison("failed", f"running the library beside its source {error}")
+        assert last is not None
+        return last
+
+    def _steps(self, attempts: list[Plan]) -> Iterator[Comparison | None]:
+        """None after each step, and last the finding."""
+        threads.configure(None)
+        self._source = source = reference(self.file, self.mod)
+        machine = relax.VirtualMachine(self.library.module, self._device)
+        plan: Plan = []
+        results: list[Outcome] = []
+        for attempt in attempts:
+            if is_enough(plan, results):
+                break
+            for name, case in attempt:
+                yield None
+                if not machine.module.implements_function(name):
+                    yield Comparison("different", "the library has no such function", name)
+                    return
+                wanted = source.call(name, case.arguments)
+                found = outcomes.call(machine[name], case.arguments, self._device)
+                result = self._judged(name, case, wanted, found)
+                if isinstance(result, Comparison):
+                    yield result
+                    return
+                plan.append((name, case))
+                results.append(result)
+        if doubt := evidence.doubt(plan, results, self.tolerance, [self.mod]):
+            yield finding(plan[doubt[0]], "inconclusive", doubt[1])
+        else:
+            words = f"as in {source.name}, {summary(plan, results, self.tolerance)}"
+            yield Comparison("equal", words, unchecked=source.unchecked)
+
+    def _judged(
+        self, name: str, case: Case, wanted: Outcome, found: Outcome
+    ) -> Outcome | Comparison:
+        """The source's outcome, with an error if the call shows nothing. Or else the finding."""
+        if wanted.error or _OUT_OF_RANGE.search(found.error or ""):
+            return wanted._replace(error=wanted.error or found.error)
+        if self._source.may_drop_nans and not case.is_finite and not found.error:
+            found = _without_our_nans(wanted, found)
+        words = Words(f"in {self._source.name}", "in the library", self._source.name, "the library")
+        if (difference := outcomes.difference(wanted, found, self.tolerance, words)) is None:
+            return wanted
+        again = self._source.call(name, case.arguments)
+        if outcomes.difference(wanted, again, self.tolerance):
+            reason = f"{self._source.name} differs from one run to the next"
+            return finding((name, case), "inconclusive", reason)
+        if self.tolerance.follows_scale and self._is_rounding(name, case, wanted, found):
+            return wanted._replace(error="a difference that the rounding of the inputs explains")
+        difference = self._named(difference)
+        if self._source.trace is not None and "share" not in difference and not found.error:
+            context = self.file, self.library, self._device, self._source
+            try:
+                difference += ". " + blame.first_to_part(*context, case.arguments, self.tolerance)
+            except Exception as error:  # the difference stands all the same
+                difference += f". The node could not be found: {cause(error)}"
+        return finding((name, case), "different", difference)
+
+    def _is_rounding(self, name: str, case: Case, wanted: Outcome, found: Outcome) -> bool:
+        """Whether the source itself moves as far when its inputs change in their last bits."""
+        rng = np.random.default_rng(0)
+        nudged = [
+            np.asarray(x * (1 + _NUDGE * rng.standard_normal(x.shape)), x.dtype)
+            if is_float(x)
+            else x
+            for x in case.arguments
+        ]
+        moved = self._source.call(name, nudged)
+        if wanted.results.keys() != found.results.keys() or found.shared - wanted.shared:
+            return False
+        return all(
+            not outcomes.between(value, found.results[path], self.tolerance)
+            or _distance(value, found.results[path])
+            <= 4 * _distance(value, moved.results.get(path))
+            < np.inf
+            for path, value in wanted.results.items()
+        ) and not outcomes.difference(
+            wanted._replace(results={}), found._replace(results={}), self.tolerance
+        )
+
+    def _named(self, words: str) -> str:
+        """With the outputs' own names in place of their positions."""
+        names = [port.name for port in self.library.outputs]
+        if self._source.trace is None or not names:
+            return words
+
+        def own(found: re.Match[str]) -> str:
+            with contextlib.suppress(IndexError):
+                return f"the output `{names[int(found[1] or 0)]}`"
+            return found[0]
+
+        return re.sub(r"\bresult(?:\[(\d+)\])?", own, words)
+
+
+def _distance(a: Any, b: Any) -> float:
+    if not is_float(a) or not is_float(b) or a.shape != b.shape:
+        return np.inf
+    with np.errstate(all="ignore"):
+        wide, other = a.astype("float64"), b.astype("float64")
+        gaps = np.where(
+            (wide == other) | (np.isnan(wide) & np.isnan(other)), 0, np.abs(wide - other)
+        )
+    return float(np.nan_to_num(gaps, nan=np.inf, posinf=np.inf).max(initial=0))
+
+
+def _without_our_nans(wanted: Outcome, found: Outcome) -> Outcome:
+    """Where the source has dropped a NaN that the library keeps, take the source's word."""
+    results = dict(found.results)
+    for path, ours in found.results.items():
+        theirs = wanted.results.get(path)
+        if isinstance(theirs, np.ndarray) and (theirs.shape, theirs.dtype) == (
+            ours.shape,
+            ours.dtype,
+        ):
+            is_kept = np.isfinite(ours.astype("float64")) & is_float(ours)
+            results[path] = np.where(is_kept, ours, theirs)
+    return found._replace(results=results)

@@ -1,0 +1,142 @@
+"""What a library is held to: the runtime of its source's framework, or else a plain build."""
+
+import importlib
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import tvm
+from tvm import relax
+from tvm.target import Target
+
+from relax_cse.backend import outcomes
+from relax_cse.backend.build import build
+from relax_cse.backend.isolation import describe
+from relax_cse.backend.outcomes import Outcome
+from relax_cse.frontend.errors import cause
+from relax_cse.frontend.loading import File
+from relax_cse.frontend.tensors.tensor import numpy_dtype
+
+# Ops to which a NaN or an infinity means nothing definite. Runtimes often drop them there.
+_UNDEFINED_ON_NAN = re.compile(
+    "attention|cast|clamp|clip|conv|copy|elu|gru|hard|lstm|max|min|norm|quant|resize|rnn|sign|sort"
+    r"|topk|upsample|\.to\.|type_as",
+    re.IGNORECASE,
+)
+
+
+class Reference(NamedTuple):
+    name: str
+    call: Callable[[str, Sequence[Any]], Outcome]
+    # The value of each node for these arguments, by the name that the import gives it.
+    trace: Callable[[Sequence[Any]], dict[str, Any]] | None = None
+    may_drop_nans: bool = False
+    unchecked: str = ""  # what it leaves unchecked, and what to do about that
+
+
+def reference(file: File, mod: tvm.IRModule) -> Reference:
+    if file.kind == ".pt2":
+        return _torch(file)
+    if file.kind != ".onnx":
+        return _plain(mod)
+    try:
+        return _onnx_runtime(file, mod)
+    except ImportError:
+        why = "onnxruntime is not installed. Run: pip install onnxruntime"
+    except Exception as error:
+        why = f"ONNX Runtime cannot load it: {cause(error)}"
+    return _plain(mod)._replace(unchecked=f"The import of {file.name} is unchecked, since {why}")
+
+
+def _plain(mod: tvm.IRModule) -> Reference:
+    executable = build(mod, Target("llvm"), optimize=False, schedule=False)
+    machine = relax.VirtualMachine(executable, tvm.cpu())
+    return Reference("the plain build", lambda name, given: outcomes.call(machine[name], given))
+
+
+def _calling(run: Callable[[Sequence[Any]], Any]) -> Callable[[str, Sequence[Any]], Outcome]:
+    def call(_: str, arguments: Sequence[Any]) -> Outcome:
+        try:
+            results = run(arguments)
+        except Exception as error:
+            return Outcome({}, {}, describe(error))
+        return Outcome(dict(outcomes.leaves(results[0] if len(results) == 1 else results)), {})
+
+    return call
+
+
+def _onnx_runtime(file: File, mod: tvm.IRModule) -> Reference:
+    runtime, onnx = map(importlib.import_module, ("onnxruntime", "onnx"))
+    model = importlib.import_module("relax_cse.frontend.onnx.reader").whole(file.data, file.name)
+    names = [*map(str, mod["main"].attrs["input_names"])]
+    options = runtime.SessionOptions()
+    options.log_severity_level = 4
+    options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
+
+    def runner(source: Any) -> Callable[[Sequence[Any]], Any]:
+        session = runtime.InferenceSession(source, options, ["CPUExecutionProvider"])
+        return lambda given: session.run(None, dict(zip(names, given, strict=True)))
+
+    def trace(arguments: Sequence[Any]) -> dict[str, Any]:
+        made = [name for node in model.graph.node for name in node.output if name]
+        del model.graph.output[:]
+        model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in made)
+        return dict(zip(made, runner(model.SerializeToString())(arguments), strict=True))
+
+    ops = " ".join(node.op_type for owner in (model.graph, *model.functions) for node in owner.node)
+    is_huge = model.ByteSize() >= 1 << 31 and Path(file.name).exists()  # for protobuf
+    run = runner(file.name if is_huge else model.SerializeToString())
+    return Reference("ONNX Runtime", _calling(run), trace, bool(_UNDEFINED_ON_NAN.search(ops)))
+
+
+def _torch(file: File) -> Reference:
+    torch = importlib.import_module("torch")
+    archive, reader, decomposing = (
+        importlib.import_module(f"relax_cse.frontend.torch.{name}")
+        for name in ("archive", "reader", "decomposing")
+    )
+    program = archive.read(file.data, file.name).program
+    module, examples = program.module(), [*reader.user_inputs(program).values()]
+
+    def tensor(array: Any) -> Any:
+        if array.dtype.name == "bfloat16":
+            return torch.from_numpy(array.view("int16").copy()).view(torch.bfloat16)
+        return torch.from_numpy(array.copy())
+
+    def array(value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return np.array(value)
+        if value.dtype == torch.bfloat16:
+            return value.detach().view(torch.int16).numpy().view(numpy_dtype("bfloat16"))
+        return value.detach().numpy()
+
+    def operands(arguments: Sequence[Any]) -> list[Any]:
+        """Those that the export has fixed are not among the library's."""
+        given = map(np.asarray, arguments)
+        return [
+            tensor(next(given))
+            if isinstance(x, torch.Tensor)
+            else int(next(given))
+            if isinstance(x, torch.SymInt)
+            else x
+            for x in examples
+        ]
+
+    def run(arguments: Sequence[Any]) -> Any:
+        with torch.no_grad():
+            return [array(each) for each in module(*operands(arguments)) if each is not None]
+
+    def trace(arguments: Sequence[Any]) -> dict[str, Any]:
+        plain, _ = decomposing.decomposed(archive.read(file.data, file.name).program)
+        given, stored = iter(operands(arguments)), plain.state_dict | plain.constants
+        specs = plain.graph_signature.input_specs
+        interpreter = torch.fx.Interpreter(plain.graph_module, garbage_collect_values=False)
+        with torch.no_grad():
+            interpreter.run(*(stored[s.target] if s.target else next(given) for s in specs))
+        found = interpreter.env.items()
+        return {node.name: array(x) for node, x in found if isinstance(x, torch.Tensor)}
+
+    ops = " ".join(str(node.target) for node in program.graph.nodes if node.op == "call_function")
+    return Reference("torch", _calling(run), trace, bool(_UNDEFINED_ON_NAN.search(ops)))

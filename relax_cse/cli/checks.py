@@ -1,0 +1,97 @@
+"""The checks that commands make, and how their findings are told. Each gives an exit status."""
+
+from argparse import Namespace
+from typing import Any
+
+import tvm
+
+from relax_cse.analysis.module import analyse
+from relax_cse.backend import description
+from relax_cse.backend.build import build
+from relax_cse.backend.equivalence import Comparison, Modules
+from relax_cse.backend.outcomes import Tolerance
+from relax_cse.check.library import Check
+from relax_cse.cli.errors import BAD_INPUT, DIFFERENT, DONE
+from relax_cse.cli.terminal import Terminal
+from relax_cse.frontend.errors import explained
+from relax_cse.frontend.loading import File
+from relax_cse.pipeline import census
+from relax_cse.runtime.library import Library, opened
+from relax_cse.runtime.model import checked
+
+Arrays = dict[str, Any] | None
+Finding = tuple[int, dict[str, Any]]
+
+_FAST_MATH_TOLERANCE = 1e-4
+_TOO_SLOW_UNSCHEDULED = 10**9  # FLOP for each call
+
+
+def modules(
+    first: tvm.IRModule,
+    second: tvm.IRModule,
+    inputs: Arrays,
+    options: Namespace,
+    terminal: Terminal,
+) -> Finding:
+    is_loose = getattr(options, "fast_math", False)
+    tolerance = Tolerance.given(options.rtol, options.atol, _FAST_MATH_TOLERANCE * is_loose)
+    given = None
+    with terminal.step("building and running both"), explained("cannot compare"):
+        if inputs is not None and (name := description.entry(first)) is not None:
+            ports = tuple(description.ports(first[name])[0])
+            given = {name: [value for _, value in checked(ports, inputs)]}
+        both = Modules(first, second, tolerance, is_finite=is_loose)
+        return _told(both.compare(given, options.seed, {}), terminal)
+
+
+def library(
+    file: File,
+    mod: tvm.IRModule,
+    built: Library,
+    inputs: Arrays,
+    options: Namespace,
+    terminal: Terminal,
+) -> Finding:
+    tolerance = Tolerance.given(options.rtol, options.atol)
+    check = Check(file, mod, built, tolerance, getattr(options, "fast_math", False))
+    with terminal.step("running the library beside its source"), explained("cannot compare"):
+        return _told(check.run(inputs, options.seed, 600.0), terminal)
+
+
+def optimised(
+    file: File,
+    before: tvm.IRModule,
+    after: tvm.IRModule,
+    inputs: Arrays,
+    options: Namespace,
+    terminal: Terminal,
+    findings: dict[str, Any],
+) -> int:
+    """An imported model is held to its source too. For a large one, that is the only check."""
+    is_imported, status = file.kind in (".onnx", ".pt2"), DONE
+    if not is_imported or census.cost(analyse(before))[0].flops < _TOO_SLOW_UNSCHEDULED:
+        status, findings["check"] = modules(before, after, inputs, options, terminal)
+    if is_imported and status == DONE:
+        with terminal.step("compiling"), explained(f"cannot build {file.name}"):
+            built = opened(build(after, optimize=False))
+        # A tolerance that was given for the passes would be too tight for another runtime.
+        own = (
+            Namespace(**vars(options) | {"rtol": None, "atol": None})
+            if "check" in findings
+            else options
+        )
+        status, findings["import_check"] = library(file, before, built, inputs, own, terminal)
+        if status != DONE or "check" not in findings:
+            findings["check"] = findings["import_check"]
+    return status
+
+
+def _told(found: Comparison, terminal: Terminal) -> Finding:
+    findings = {key: getattr(found, key) for key in ("verdict", "function", "explanation")}
+    findings |= {"unchecked": found.unchecked} if found.unchecked else {}
+    if found.verdict in ("equal", "different"):
+        terminal.say(f"Results are {found}", "green" if found else "bold red")
+        return DONE if found else DIFFERENT, findings
+    words = str(found).replace("pass `inputs`", "give it a type, a --shape, or --inputs")
+    terminal.error(f"the check {words}" if found.verdict == "failed" else f"the check is {words}")
+    return BAD_INPUT, findings

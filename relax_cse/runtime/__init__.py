@@ -1,0 +1,1 @@
+"""Runs a built library, by the names of its inputs."""

@@ -1,0 +1,135 @@
+"""`Model`: a library that is called with arrays, by name."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import tvm
+import tvm_ffi
+from tvm import relax
+
+from relax_cse.backend.description import Port
+from relax_cse.frontend.errors import InputError, cause
+from relax_cse.runtime import threads as pools
+from relax_cse.runtime.library import Source, opened
+
+
+class Model:
+    """A built library, ready to run. Threads may share it, and it works on after a fork.
+
+    Args:
+        path_or_executable: A library that was exported, or what `build` returns.
+        device: `"cpu"`, `"cuda"`, or one such as `"cuda:1"`.
+        threads: How many cores a call uses. The default is all that this process may use.
+
+    Attributes:
+        inputs, outputs: Each has a `name`, a `dtype` and a `shape`, in which a string is a symbol.
+    """
+
+    def __init__(
+        self, path_or_executable: Source, device: str = "cpu", threads: int | None = None
+    ) -> None:
+        if threads is not None and (type(threads) is not int or threads < 1):
+            raise ValueError(f"threads must be None or an integer from 1 up, not {threads!r}")
+        self._library = opened(path_or_executable)
+        self._device = self._library.device_named(device)
+        self._threads = threads
+        self._workers: dict[int, _Worker] = {}  # by process
+        self.inputs: tuple[Port, ...] = self._library.inputs
+        self.outputs: tuple[Port, ...] = self._library.outputs
+
+    def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """The outputs as NumPy arrays. An input is anything with DLPack, and is not changed."""
+        arguments = [self._argument(*each) for each in checked(self.inputs, inputs)]
+        if (process := os.getpid()) not in self._workers:
+            self._workers.setdefault(process, _Worker(self._library, self._device, self._threads))
+        leaves = self._workers[process].call(arguments)
+        if len(leaves) == len(self.outputs):
+            return {port.name: value for port, (_, value) in zip(self.outputs, leaves, strict=True)}
+        return dict(leaves)
+
+    def _argument(self, port: Port, value: Any) -> Any:
+        if isinstance(value, tvm.runtime.Tensor):
+            return value.copyto(self._device)
+        if isinstance(value, tuple) and not isinstance(value, tvm_ffi.Shape):
+            return tuple(self._argument(port, _array(Port(port.name), each)) for each in value)
+        return tvm.runtime.tensor(value, self._device) if isinstance(value, np.ndarray) else value
+
+
+class _Worker:
+    """A thread that has the machine, and TVM's pool of threads, to itself."""
+
+    def __init__(self, library: Any, device: Any, threads: int | None) -> None:
+        self._thread = ThreadPoolExecutor(1, "relax_cse", pools.configure, (threads,))
+        self._function = relax.VirtualMachine(library.module, device)[library.function]
+
+    def call(self, arguments: list[Any]) -> list[tuple[str, Any]]:
+        try:
+            return self._thread.submit(
+                lambda: [*_leaves("output", self._function(*arguments))]
+            ).result()
+        except (RuntimeError, TypeError) as error:
+            if not re.search(r"ErrorContext\(|on argument #", str(error)):
+                raise
+            raise InputError(f"the inputs do not suit the model: {cause(error)}") from None
+
+
+def checked(ports: tuple[Port, ...], inputs: Mapping[str, Any]) -> list[tuple[Port, Any]]:
+    """The value of each port, as an array if it is a tensor."""
+    if not isinstance(inputs, Mapping):
+        raise TypeError(f"inputs must be a dict of arrays by name, not {type(inputs).__name__}")
+    names = [port.name for port in ports]
+    listed = ", ".join(f"{port.name}: {port}" for port in ports) or "none"
+    for problem, found in ("unknown", inputs.keys() - names), ("missing", names - inputs.keys()):
+        if found:
+            culprits = ", ".join(f"`{name}`" for name in sorted(map(str, found)))
+            raise InputError(f"{problem} input {culprits}. The inputs are {listed}")
+    symbols: dict[str, tuple[int, str]] = {}
+    pairs = [(port, _array(port, inputs[port.name])) for port in ports]
+    for port, value in pairs:
+        if port.dtype is not None and str(value.dtype) != port.dtype:
+            raise InputError(f"the input `{port.name}` must be {port.dtype}, not {value.dtype}")
+        if port.shape is not None:
+            _check_shape(port, port.shape, [*value.shape], symbols)
+    return pairs
+
+
+def _check_shape(port: Port, wanted: Any, shape: list[int], symbols: dict[str, Any]) -> None:
+    message = f"the input `{port.name}` must be {port}, but its shape is {shape}"
+    if len(shape) != len(wanted):
+        raise InputError(message)
+    for size, stated in zip(shape, wanted, strict=True):
+        if isinstance(stated, int) and size != stated:
+            raise InputError(message)
+        if isinstance(stated, str):
+            known, owner = symbols.setdefault(stated, (size, port.name))
+            if size != known:
+                raise InputError(f"{message}, and `{owner}` makes {stated} {known}")
+
+
+def _array(port: Port, value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic):
+        return np.asarray(value, value.dtype.newbyteorder("="), order="C")
+    if hasattr(value, "__dlpack__"):
+        try:
+            return np.asarray(np.from_dlpack(value), order="C")
+        except (BufferError, RuntimeError):  # NumPy has neither its dtype nor its device
+            return tvm.runtime.from_dlpack(value)
+    if port.dtype is None and port.shape is None:
+        return value
+    raise TypeError(f"the input `{port.name}` must be an array, not {type(value).__name__}")
+
+
+def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, tvm.runtime.Tensor):
+        yield name, value.numpy()
+    elif isinstance(value, tvm_ffi.Shape | int | float):
+        yield name, np.array(value)
+    elif isinstance(value, tuple | tvm_ffi.Array):
+        for index, item in enumerate(value):
+            yield from _leaves(f"{name}.{index}", item)
+    elif value is not None:
+        yield name, value

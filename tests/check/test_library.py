@@ -1,0 +1,109 @@
+"""A library is held to its source, and a difference is traced to a node."""
+
+import re
+import sys
+
+import numpy as np
+import onnx
+import pytest
+
+import relax_cse
+from relax_cse import check_library
+from relax_cse.frontend.onnx import reader  # noqa: F401  (registers the converters)
+from relax_cse.frontend.onnx.registry import CONVERTERS
+from relax_cse.frontend.tensors import arithmetic
+from tests.frontend.test_onnx import floats, model
+
+NET = """g (float[n,8] x) => (float[n,8] y)
+    { a = MatMul(x, u)  b = Relu(a)  c = MatMul(b, v)  d = Sin(c)  y = MatMul(d, u) }"""
+U, V = floats(8, 8) / 3, floats(8, 8) / 3
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def built(text, name="m.onnx", **weights):
+    onnx.save(model(text, **weights), name)
+    return relax_cse.build(relax_cse.load(name))
+
+
+def test_a_right_library_is_equal_on_made_and_on_given_inputs():
+    built(NET, u=U, v=V).export_library("m.so")
+    assert str(check_library("m.onnx", "m.so")).startswith("equal: as in ONNX Runtime")
+    assert "1 call" in str(check_library("m.onnx", "m.so", {"x": floats(3, 8)}))
+    with pytest.raises(ValueError, match="unknown input `z`"):
+        check_library("m.onnx", "m.so", {"z": floats(3, 8)})
+
+
+def test_a_misread_node_is_named(monkeypatch):
+    monkeypatch.setitem(CONVERTERS, ("", "Sin"), arithmetic.tanh)
+    found = check_library("m.onnx", built(NET, u=U, v=V))
+    assert found.verdict == "different"
+    assert re.search(r"the output `y` .* in ONNX Runtime .* node `d` \(Sin\)$", str(found))
+
+
+def test_a_library_of_other_weights_is_traced_through_its_own_kernels():
+    stale = built(NET, u=U, v=V * 1.01)
+    onnx.save(model(NET, u=U, v=V), "m.onnx")
+    assert re.search(
+        r"^different.*another file.* node `c` \(MatMul\)$", str(check_library("m.onnx", stale))
+    )
+
+
+@pytest.mark.parametrize(
+    ("source", "other", "finding"),
+    [
+        ("s = Sin(x)  y = Mul(s, tiny)", "s = Cos(x)  y = Mul(s, tiny)", "^different"),
+        (
+            "m = IsNaN(x)  y = Where(m, tiny, x)",
+            "y = Identity(x)",
+            "^different.* nan in the library",
+        ),
+        ("s = Sin(x)  y = Max(s, big)", "s = Cos(x)  y = Max(s, big)", "^inconclusive.*constant"),
+        (
+            "y = RandomNormalLike(x)",
+            "y = RandomNormalLike(x)",
+            "^inconclusive.*one run to the next",
+        ),
+    ],
+)
+def test_verdicts(source, other, finding):
+    text = "g (float[n] x) => (float[n] y) <float tiny = {1e-12}, float big = {9}> { %s }"
+    library = built(text % other)
+    onnx.save(model(text % source), "m.onnx")
+    assert re.search(finding, str(check_library("m.onnx", library)))
+
+
+def test_larger_sizes_are_tried_where_small_ones_do_not_fit():
+    text = "g (float[b,1,n] x) => (float[b,1,m] y) { c = Conv(x, w)  y = Conv(c, w) }"
+    assert check_library("m.onnx", built(text, w=floats(1, 1, 20)))
+
+
+def test_outputs_that_are_one_value_or_an_input_get_storage_of_their_own():
+    text = """g (float[n] x) => (float[n] a, float[n] b, float[n] c, float[1,n] d) <int64[1] o = {0}>
+        { a = Sin(x)  b = Identity(a)  c = Identity(x)  d = Unsqueeze(a, o) }"""
+    assert check_library("m.onnx", built(text))
+
+
+def test_without_the_reference_it_says_what_is_unchecked(monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    found = check_library("m.onnx", built(NET, u=U, v=V))
+    assert "the plain build" in found.explanation
+    assert re.search("import of m.onnx is unchecked.*pip install onnxruntime", found.unchecked)
+
+
+def test_against_torch(monkeypatch):
+    torch = pytest.importorskip("torch")
+    from relax_cse.frontend.torch import reader, registry  # noqa: F401
+    from tests.frontend.test_torch import save
+
+    sizes = [{0: torch.export.Dim("n", min=3, max=9)}, None]
+    path = save(lambda x, scale: (x * scale).sin().cumsum(0), [floats(4, 2), 3], sizes)
+    assert "as in torch" in str(check_library(path, relax_cse.build(relax_cse.load(path))))
+    monkeypatch.setitem(registry.CONVERTERS, "sin", arithmetic.tanh)
+    found = check_library(
+        path, relax_cse.build(relax_cse.load(path)), {"arguments_0": np.ones((3, 2), "f")}
+    )
+    assert "node `sin` (aten.sin.default)" in str(found)

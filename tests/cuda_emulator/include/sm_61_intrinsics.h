@@ -1,0 +1,1 @@
+// TVM includes this, and uses nothing from it here.
