@@ -21,8 +21,9 @@ def doubt(
     """The place in `plan` of a call, and why the calls of its function prove too little."""
     by_flags, by_function = defaultdict(list), defaultdict(list)
     for index, (name, case) in enumerate(plan):
-        by_flags[name, case.flags].append(index)
-        by_function[name].append(index)
+        if case.is_finite:
+            by_flags[name, case.flags].append(index)
+            by_function[name].append(index)
     for indices in by_flags.values():
         returned = [outcomes[index] for index in indices if outcomes[index].error is None]
         if not returned:
@@ -34,7 +35,11 @@ def doubt(
     for name, indices in by_function.items():
         returned = [outcomes[index] for index in indices if outcomes[index].error is None]
         fixed = set.intersection(*(_fixed_results(mod[name]) for mod in mods))
-        if idle := _idle(returned, tolerance, fixed):
+        given = [x for index in indices for x in plan[index][1].arguments]
+        is_flat = all(
+            isinstance(x, np.ndarray) and x.size and np.all(x == x.flat[0]) for x in given
+        )
+        if idle := _idle(returned, tolerance, fixed, is_flat and len(indices) == 1):
             return indices[0], f"{idle} in every call, which proves nothing"
     return None
 
@@ -49,8 +54,13 @@ def _unreadable(outcome: Outcome) -> dict[str, str]:
     return spots
 
 
-def _idle(outcomes: list[Outcome], tolerance: Tolerance, fixed: Collection[int]) -> str | None:
-    """A result that should follow the inputs, and never did so visibly."""
+def _idle(
+    outcomes: list[Outcome], tolerance: Tolerance, fixed: Collection[int], is_flat: bool
+) -> str | None:
+    """A result that should follow the inputs, and never did so visibly.
+
+    If each input is one value throughout, as `is_flat` says, so may any result but zeros be.
+    """
     for position, path in enumerate(outcomes[0].results):
         values: list[Any] = [each.results.get(path) for each in outcomes]
         if position in fixed or not all(isinstance(each, np.ndarray) for each in values):
@@ -66,7 +76,7 @@ def _idle(outcomes: list[Outcome], tolerance: Tolerance, fixed: Collection[int])
             return f"{path} was below the tolerance"
         is_uniform = len(np.unique(np.concatenate(shown))) == 1 and sum(map(len, shown)) > 1
         repeats = len(shown) > 1 and all(np.array_equal(each, shown[0]) for each in shown)
-        if is_uniform or repeats:
+        if (is_uniform and not (is_flat and shown[0][0])) or repeats:
             return f"{path} was constant"
     return None
 

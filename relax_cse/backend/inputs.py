@@ -51,11 +51,12 @@ def generate(
     seed: int,
     sizes: Mapping[str, int],
     larger: tuple[int, ...] = (),
+    is_finite: bool = True,
 ) -> Iterator[Case]:
     function = mod[name]
     indexed = indexed_extents(mod, function)
     divides = _may_divide(mod)
-    for trial, first in enumerate(_FIRST_SIZES):
+    for trial, first in enumerate(_FIRST_SIZES[: _NANS if is_finite else None]):
         rng = np.random.default_rng([seed, trial])
         chosen = (
             {**_alike(function, larger[trial % 2], 2 + trial % 2), **sizes} if larger else sizes
@@ -86,8 +87,9 @@ def plans(
             free = _alike(mod[name], 0, 1)
             is_huge = larger == _LARGER_SIZES[-1] and [*free.values()].count(0) > 1
             if not larger or (free.keys() - sizes.keys() and not is_huge):
-                cases = generate(mod, name, seed, sizes, larger)
-                plan += [(name, case) for case in cases if case.is_finite or not is_finite]
+                plan += [
+                    (name, case) for case in generate(mod, name, seed, sizes, larger, is_finite)
+                ]
         if plan:
             yield plan
 
@@ -98,7 +100,7 @@ def is_enough(plan: Plan, outcomes: Sequence[Any]) -> bool:
     for (name, case), outcome in zip(plan, outcomes, strict=True):
         for index, size in enumerate(case.sizes):
             tried[name, index].add(size)
-            if outcome.error is None:
+            if outcome.error is None and case.is_finite:
                 good[name, index].add(size)
     return bool(plan) and all(len(good[key]) >= min(len(tried[key]), 2) for key in tried)
 

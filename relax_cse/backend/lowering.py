@@ -14,8 +14,8 @@ from relax_cse.analysis.calls import needs_kernel
 from relax_cse.backend import (
     closures,
     fallbacks,
-    float8,
     kernel_fusion,
+    narrow,
     sums,
     targets,
     transposes,
@@ -80,7 +80,7 @@ def _to_kernels(mod: tvm.IRModule, schedule: bool) -> tvm.IRModule:
         mod = transposes.absorb_transposes(mod)
     legalizers = sums.LEGALIZERS | workarounds.LEGALIZERS
     is_gpu = targets.is_gpu(Target.current())
-    mod = transform.LegalizeOps(legalizers if is_gpu else float8.legalizers(legalizers))(mod)
+    mod = transform.LegalizeOps(legalizers if is_gpu else narrow.legalizers(legalizers))(mod)
     _check_legalised(mod)
     mod = kernel_fusion.merge_groups(mod)
     # Views are made before fusing, so that the same tensors share storage as in TVM's own build.

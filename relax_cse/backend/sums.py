@@ -66,10 +66,15 @@ def with_wide_sums(kernel: tirx.PrimFunc, any_length: bool) -> tirx.PrimFunc:
 
     def unrounded(store: Any) -> Any:
         """The primitive leaves `total = float64(float32(total) + term)`."""
-        inner = getattr(store.value, "value", None)
-        if not isinstance(inner, tirx.Add) or not any(map(store.buffer.same_as, wide)):
+        if not any(map(store.buffer.same_as, wide)):
             return store
-        total = inner.a.value + inner.b.astype("float64")
+        inner = getattr(store.value, "value", None)
+        is_update = isinstance(inner, tirx.Add)
+        total = (
+            inner.a.value + inner.b.astype("float64")
+            if is_update
+            else tvm.sym.Analyzer().simplify(store.value)
+        )
         return tirx.BufferStore(store.buffer, total, store.indices)
 
     kernel = sch.mod["main"]

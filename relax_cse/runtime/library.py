@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import struct
 import tempfile
 from pathlib import Path
@@ -77,26 +78,23 @@ def _port(fields: list[Any]) -> Port:
 
 
 def _loaded(path: Path) -> Any:
-    """Under a new name each time, or the loader would give back a file that has been replaced."""
-    real = path.resolve(strict=True)
+    """From a copy, or the loader would give back a file that has been replaced."""
+    _check_whole(path)
     with tempfile.TemporaryDirectory() as folder:
-        link = Path(folder, "library" + (path.suffix.lower() if path.suffix in SUFFIXES else ".so"))
-        link.symlink_to(real)
-        _check_whole(real, path)
+        suffix = path.suffix.lower()
+        copy = shutil.copyfile(path, f"{folder}/library{suffix if suffix in SUFFIXES else '.so'}")
         try:
-            return tvm.runtime.load_module(str(link))
+            return tvm.runtime.load_module(copy)
         except Exception as error:
-            cause = str(error).strip().replace(str(link), str(path))
-            raise InputError(
-                f"{path} is not a library that this machine can load: {cause}"
-            ) from None
+            cause = str(error).strip().replace(copy, str(path))
+            raise InputError(f"{path} is not a library that loads here: {cause}") from None
 
 
-def _check_whole(real: Path, path: Path) -> None:
+def _check_whole(path: Path) -> None:
     """Loading an ELF file that is cut short ends the process. Its last table shows its length."""
-    with real.open("rb") as file:
+    with path.open("rb") as file:
         header = file.read(64)
     if header[:6] == b"\x7fELF\x02\x01" and len(header) == 64:
         start, size, count = struct.unpack_from("<Q10xHH", header, 40)
-        if start + size * count > real.stat().st_size:
+        if start + size * count > path.stat().st_size:
             raise InputError(f"{path} is cut short")

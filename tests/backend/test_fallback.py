@@ -39,12 +39,17 @@ def test_a_kernel_that_code_generation_fails_on_alone_does_without_its_schedule(
 
 
 def test_a_group_that_cannot_be_fused_alone_stays_apart(monkeypatch):
-    monkeypatch.setattr(kernel_fusion, "_is_spelt_as_called", lambda *_: True)
-    mod = expression(
-        "R.exp(R.matmul(R.sin(R.nn.pad(R.nn.pad(a, [1, 0, 0, 0]), [1, 0, 0, 0])), b))", "n 4", "4 4"
-    )
-    with pytest.warns(RuntimeWarning, match="Fusing .*pad.* failed"):
-        report = build(mod, optimize=False).report
+    merge = kernel_fusion._merge
+
+    def failing(mod):
+        if any("fused" in var.name_hint and "sin" in var.name_hint for var in mod.functions):
+            raise RuntimeError("no")
+        return merge(mod)
+
+    monkeypatch.setattr(kernel_fusion, "_merge", failing)
+    mod = expression("R.exp(R.matmul(R.sin(R.cos(a)), b))", "n 4", "4 4")
+    with pytest.warns(RuntimeWarning, match="Fusing tir_cos, tir_sin failed: no"):
+        report = build(mod).report
     assert "fused_matmul_tir_exp" in [kernel.name for kernel in report.kernels]
 
 

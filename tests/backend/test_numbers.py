@@ -48,6 +48,8 @@ def step(rng, x, y):
         "select",
         "cast",
     ]
+    if dtype.startswith("u"):
+        ops.remove((op.negative, np.negative))  # which TVM refuses
     if dtype in INTEGERS:
         ops += [(op.multiply, np.multiply), (op.maximum, np.maximum), (op.abs, np.abs)]
     match rng.choice(ops):

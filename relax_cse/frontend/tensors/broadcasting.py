@@ -35,6 +35,8 @@ def may_repeat(size: Dim, other: Dim) -> bool:
     """
     if size == other or size == 1 or sizes.equal(size, 1) == 0 or not current().broadcasts_symbols:
         return False
+    if sizes.symbols(size) != sizes.symbols(other):
+        return True
     symbols = sorted(sizes.symbols(size, other), key=lambda atom: atom.serial)
     for small, rest in itertools.product((0, 1, 2, 3), (0, 1, 5)):
         for chosen in symbols:

@@ -184,6 +184,10 @@ class Builder:
         spelt = self.shape(shape)
         if value.ty.shape is not None and _is_alike(value.ty.shape, spelt):
             return value
+        if value.ty.shape is not None:
+            value = self.bind(
+                _hidden(value, relax.TensorType(None, value.ty.dtype, ndim=len(shape)))
+            )
         return self.cast(value, relax.TensorType(spelt, value.ty.dtype))
 
     def result(self, value: Any, shape: Sequence[Dim]) -> Any:
@@ -233,9 +237,7 @@ class Builder:
         So types hold only polynomials. A quotient in a kernel's sizes makes LLVM ten times slower.
         """
         var = self._declare(size, self.identifier("size"))
-        # `CanonicalizeBindings` inlines a definition that it can see, and botches a chain of them.
-        shape, ty = relax.ShapeExpr([spelt]), relax.ShapeType(ndim=1)
-        hidden = self._append(relax.call_pure_packed("vm.builtin.copy", shape, ty_args=ty), size)
+        hidden = self._append(_hidden(relax.ShapeExpr([spelt]), relax.ShapeType(ndim=1)), size)
         self.cast(hidden, relax.ShapeType([var]), self._home(size))
         return var
 
@@ -285,6 +287,15 @@ def _sum(size: Dim, spell_atom: Callable[[Atom], Any]) -> Any:
         term = functools.reduce(operator.mul, [*map(spell_atom, product), _number(abs(factor))])
         total = total - term if factor < 0 else total + term
     return total
+
+
+def _hidden(value: Any, ty: Any) -> Any:
+    """`value` under a vaguer type, for a cast that TVM must not see through.
+
+    `CanonicalizeBindings` puts what a cast matches in the place of each symbol of its pattern. It
+    leaves a symbol undefined in a chain of those, and recurses for ever in a cycle.
+    """
+    return relax.call_pure_packed("vm.builtin.copy", value, ty_args=ty)
 
 
 def _is_short(size: Dim) -> bool:

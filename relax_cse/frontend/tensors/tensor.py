@@ -112,6 +112,8 @@ class Tensor:
         return like(other, self) / self
 
     def __neg__(self) -> "Tensor":
+        if self.dtype.startswith("u"):  # which TVM would multiply by -1, and refuse
+            return 0 - self
         return pointwise(relax.op.negative, np.negative, operator.neg)(self)
 
     def __lt__(self, other: Operand) -> "Tensor":

@@ -30,7 +30,9 @@ def decomposed(program: Any) -> tuple[Any, list[str]]:
             del sizes.var_to_range[key]
         elif key in sizes.backed_var_to_val and sizes.backed_var_to_val[key] >= TRACED_FROM:
             sizes.var_to_range[key] = ends & ValueRanges(TRACED_FROM, int_oo)
-    return program.run_decompositions(rules()), [str(each.expr) for each in sizes.guards[start:]]
+    return program.run_decompositions(rules()), [
+        str(sizes.replace(each.expr)) for each in sizes.guards[start:]
+    ]
 
 
 @functools.cache

@@ -1,4 +1,8 @@
-"""8-bit floats on a CPU. TVM's conversions get zero, subnormals, overflow and NaN wrong."""
+"""Narrow floats on a CPU.
+
+TVM's conversions of 8-bit floats get zero, subnormals, overflow and NaN wrong. Its rounding to
+bfloat16 may carry out of a NaN, and leave a zero.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -22,6 +26,8 @@ def legalizers(others: Mapping[str, Legalizer]) -> dict[str, Legalizer]:
     """`others`, with each op that computes on 8-bit floats done in float32, between right casts."""
 
     def legalize(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
+        if _may_spoil_nan(call):
+            return builder.call_te(_to_bfloat16, call.args[0], primfunc_name_hint="cast")
         if not any(_is_float8(each.ty) for each in (call, *call.args)) or isinstance(
             call.ty, relax.TupleType
         ):
@@ -40,6 +46,19 @@ def legalizers(others: Mapping[str, Legalizer]) -> dict[str, Legalizer]:
     )
     own = [name for name in names if not name.endswith("quantize") and _has_legalizer(name)]
     return {**others} | dict.fromkeys(own, legalize)
+
+
+def _may_spoil_nan(call: relax.Call) -> bool:
+    is_cast = call.op.name == "relax.astype" and dtype_of(call.ty) == "bfloat16"
+    return is_cast and dtype_of(call.args[0].ty) in ("float16", "float32", "float64")
+
+
+def _to_bfloat16(data: te.Tensor) -> te.Tensor:
+    def element(*at: Any) -> Any:
+        x = data(*at).astype("float32")
+        return tirx.Select(tirx.isnan(x), tirx.const(np.nan, "float32"), x).astype("bfloat16")
+
+    return te.compute(data.shape, element)
 
 
 def _has_legalizer(name: str) -> bool:
