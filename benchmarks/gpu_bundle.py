@@ -3,7 +3,7 @@
 There, with the same version of Python: tar xf OUT.tar.xz && python3 bundle/run.py
 
 The bundle has the libraries, their inputs, the results of plain CPU builds, and what runs them:
-TVM without its compiler, NumPy and, where nvcc is found, machine code and CUDA's runtime library.
+TVM without its compiler, NumPy, and if CUDA is installed here, machine code and CUDA's runtime.
 """
 
 import argparse
@@ -62,9 +62,8 @@ def add_runtime(folder: Path) -> None:
         if _UNNEEDED.isdisjoint(file.parts) and ".." not in file.parts:
             (copy := folder / "packages" / file).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(file.locate(), copy)
-    if nvcc := shutil.which("nvcc"):
-        for library in [*Path(nvcc).resolve().parents[1].glob("lib*/libcudart.so.13")][:1]:
-            shutil.copy(library, folder)
+    for library in sorted(Path("/usr/local").glob("cuda*/lib*/libcudart.so.13"))[-1:]:
+        shutil.copy(library, folder)
     shutil.copy(Path(__file__).with_name("gpu_run.py"), folder / "run.py")
     (folder / "python").write_text("{}.{}".format(*sys.version_info))
 

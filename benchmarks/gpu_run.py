@@ -4,7 +4,6 @@ It needs only Python and NVIDIA's driver. `--emulator PLUGIN.py` rehearses it wi
 """
 
 import argparse
-import contextlib
 import ctypes
 import hashlib
 import runpy
@@ -22,15 +21,22 @@ def prepare(emulator):
     sys.path.insert(0, str(HERE / "packages"))
     if emulator:
         runpy.run_path(emulator)
-        return
-    with contextlib.suppress(OSError):  # then the machine's own will have to do
+    elif (HERE / "libcudart.so.13").exists():
         ctypes.CDLL(str(HERE / "libcudart.so.13"))
     import tvm
+
+    for part in "extra", "cuda":  # without its compiler, TVM does not load them itself
+        try:
+            ctypes.CDLL(
+                str(HERE / f"packages/tvm/lib/libtvm_runtime_{part}.so"), ctypes.RTLD_GLOBAL
+            )
+        except OSError as error:
+            raise SystemExit(f"CUDA cannot be loaded: {error}") from None
 
     def compiled(source, *_):
         return (HERE / "code" / hashlib.sha256(source.encode()).hexdigest()).read_bytes()
 
-    if any((HERE / "code").iterdir()):
+    if not emulator and any((HERE / "code").iterdir()):
         tvm.register_global_func("tvm_callback_cuda_compile", compiled, override=True)
 
 

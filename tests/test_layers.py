@@ -100,6 +100,7 @@ def test_lists_of_ops_are_in_the_table_of_facts():
         return names if names <= known else set()
 
     listing = {name for name, nodes in NODES.items() if any(len(ops(n)) > 3 for n in nodes)}
+    listing -= {name for name in listing if layer(name) == "frontend"}  # torch's share their names
     assert listing == {"relax_cse.analysis.facts.table"}
 
 

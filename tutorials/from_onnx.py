@@ -3,7 +3,7 @@ From ONNX to a library
 ======================
 
 This tutorial takes an ONNX file through the ``relax-cse`` command, and loads the library that comes
-out. It needs ``pip install onnx``.
+out. It needs ``pip install onnx onnxruntime``.
 """
 
 # %%
@@ -19,9 +19,9 @@ import tempfile
 
 import numpy as np
 import onnx
-import tvm
 from onnx.reference import ReferenceEvaluator
-from tvm import relax
+
+import relax_cse
 
 model = onnx.parser.parse_model("""
     <ir_version: 8, opset_import: ["" : 17]>
@@ -48,21 +48,22 @@ onnx.save(model, folder / "model.onnx")
 # number of rows stays free.
 
 
-def relax_cse(line):
+def command(line):
     subprocess.run([sys.executable, "-m", "relax_cse", *line.split()], cwd=folder, check=True)
 
 
-relax_cse("optimize model.onnx --check -o model.json")
-relax_cse("build model.json -o model.so")
+command("optimize model.onnx --check -o model.json")
+command("build model.onnx -o model.so --check")
 
 # %%
 # Running the library
 # -------------------
 
-machine = relax.VirtualMachine(tvm.runtime.load_module(str(folder / "model.so")), tvm.cpu())
+library = relax_cse.Model(folder / "model.so")
+print(library.inputs)
 for rows in 1, 50:
     x = rng.standard_normal((rows, 32), dtype="float32")
     (expected,) = ReferenceEvaluator(model).run(None, {"x": x})
-    np.testing.assert_allclose(machine["main"](tvm.runtime.tensor(x)).numpy(), expected, atol=1e-4)
+    np.testing.assert_allclose(library.run({"x": x})["y"], expected, atol=1e-4)
 print("The library agrees with ONNX's reference.")
 scratch.cleanup()

@@ -16,16 +16,16 @@ import tempfile
 
 import numpy as np
 import torch
-import tvm
-from tvm import relax
-from tvm.relax.frontend.torch import from_exported_program
 
 import relax_cse
 
 torch.manual_seed(0)
 layer = torch.nn.TransformerEncoderLayer(64, nhead=4, dim_feedforward=128, batch_first=True).eval()
 x = torch.randn(1, 16, 64)
-mod = from_exported_program(torch.export.export(layer, (x,)), unwrap_unit_return_tuple=True)
+scratch = tempfile.TemporaryDirectory()
+folder = pathlib.Path(scratch.name)
+torch.export.save(torch.export.export(layer, (x,)), folder / "model.pt2")
+mod = relax_cse.load(folder / "model.pt2")
 
 # %%
 # What the exporter left behind
@@ -48,15 +48,13 @@ assert comparison
 # %%
 # Compiling, saving and loading
 # -----------------------------
-# ``build`` fuses the kernels and schedules them for this machine's CPU. Running the library needs
-# TVM alone. From a shell, ``relax-cse build model.pt2 -o model.so`` does the same with a file that
-# ``torch.export.save`` has written.
+# ``build`` fuses the kernels and schedules them for this machine's CPU. From a shell,
+# ``relax-cse build model.pt2 -o model.so --check`` does all of this.
 
-with tempfile.TemporaryDirectory() as folder:
-    path = str(pathlib.Path(folder, "model.so"))
-    relax_cse.build(optimised).export_library(path)
-    machine = relax.VirtualMachine(tvm.runtime.load_module(path), tvm.cpu())
+relax_cse.build(optimised).export_library(str(folder / "model.so"))
+print(relax_cse.check_library(folder / "model.pt2", folder / "model.so"))
 
-result = machine["main"](tvm.runtime.tensor(x.numpy())).numpy()
+result = relax_cse.Model(folder / "model.so").run({"src": x})["output"]
+scratch.cleanup()
 np.testing.assert_allclose(result, layer(x).detach().numpy(), atol=1e-4)
 print("The library agrees with PyTorch.")

@@ -11,7 +11,7 @@ from tvm.target import Target
 from relax_cse.backend import description, targets
 from relax_cse.backend.build_report import BuildReport
 from relax_cse.backend.fallbacks import without_failing_schedules
-from relax_cse.backend.lowering import lower
+from relax_cse.backend.lowering import as_kernels, from_kernels, lower
 from relax_cse.backend.scheduling import schedule_kernel
 from relax_cse.ir.program import Program, paused_collector
 from relax_cse.passes.arguments import flag
@@ -57,7 +57,8 @@ def build(
     resolved = targets.resolve(target)
     if exec_mode not in ("bytecode", "compiled"):
         raise ValueError(f'exec_mode must be "bytecode" or "compiled", not {exec_mode!r}')
-    lowered, report, unscheduled = lower(mod, resolved, optimize=optimize, schedule=schedule)
+    unscheduled, notes = as_kernels(mod, resolved, optimize, fuse=schedule)
+    lowered, report = from_kernels(unscheduled, notes, resolved, schedule)
 
     def generate(lowered: tvm.IRModule, report: BuildReport) -> Executable:
         described = description.attached(lowered, mod, resolved)
@@ -106,7 +107,7 @@ def _pipeline(
         current = Target.current(allow_none=True)
         # With no target, TVM generates code for a generic CPU.
         target = targets.resolve(Target("llvm") if current is None else current)
-        return lower(mod, target, optimize=optimize, schedule=schedule).mod
+        return lower(mod, target, optimize=optimize, schedule=schedule)[0]
 
     return tvm.transform.module_pass(run, opt_level=0, name="relax_cse.Lower")
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import tvm
 from tvm import relax, tirx
@@ -32,28 +31,34 @@ from relax_cse.pipeline.optimize import Optimize
 _TIMEOUT = 3600.0
 
 
-class Lowered(NamedTuple):
-    mod: tvm.IRModule
-    report: BuildReport
-    kernels: tvm.IRModule  # the module before its kernels were scheduled
-
-
 def lower(
     mod: tvm.IRModule, target: Target, *, optimize: bool | tvm.transform.Pass, schedule: bool
-) -> Lowered:
+) -> tuple[tvm.IRModule, BuildReport]:
+    return from_kernels(*as_kernels(mod, target, optimize, schedule), target, schedule)
+
+
+def as_kernels(
+    mod: tvm.IRModule, target: Target, optimize: bool | tvm.transform.Pass, fuse: bool
+) -> tuple[tvm.IRModule, list[str]]:
+    """The first half: calls of kernels that have no schedule yet, and notes for the report."""
     if optimize is not False:
         mod = (Optimize() if optimize is True else optimize)(mod)
     with BUILDING, target:
-        mod = _to_kernels(mod, schedule)
-        plain, notes = _fused(mod) if schedule else (mod, [])
-        mod, kernels = schedule_kernels(plain, target, schedule)
+        mod = _to_kernels(mod, fuse)
+        return _fused(mod) if fuse else (mod, [])
+
+
+def from_kernels(
+    mod: tvm.IRModule, notes: list[str], target: Target, schedule: bool
+) -> tuple[tvm.IRModule, BuildReport]:
+    with BUILDING, target:
+        mod, kernels = schedule_kernels(mod, target, schedule)
         mod = _to_allocations(mod)
         launches, planned_bytes = _count(mod)
         if targets.is_gpu(target):
             mod = transform.RewriteCUDAGraph()(mod)
         mod = _to_builtins(mod)
-    report = BuildReport(str(target), tuple(kernels), launches, planned_bytes, tuple(notes))
-    return Lowered(mod, report, plain)
+    return mod, BuildReport(str(target), tuple(kernels), launches, planned_bytes, tuple(notes))
 
 
 def obstacle(mod: tvm.IRModule) -> str | None:

@@ -11,7 +11,7 @@ from relax_cse.analysis.facts import table
 from relax_cse.analysis.types import dtype_of
 from relax_cse.backend import tiles
 from relax_cse.backend.stages import Stage, copy, size
-from relax_cse.ir.ffi import collect, field_names
+from relax_cse.ir.ffi import collect, with_fields
 
 # A float32 sum of this many equal terms is off by about 1e-4. Those of products mostly cancel.
 _LONG, _LONG_CONTRACTION = 1 << 13, 1 << 16
@@ -27,9 +27,8 @@ def _in_float32(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
     if not any(is_narrow(dtype_of(ty)) for ty in results):
         return call.op.get_attr("FLegalize")(builder, call)
     args, attrs = call.args, call.attrs
-    fields = {name: getattr(attrs, name) for name in field_names(attrs)} if attrs else {}
-    if "out_dtype" in fields:  # the weights stay narrow
-        attrs = tvm.ir.make_node(attrs.__tvm_ffi_type_info__.type_key, **fields | _FLOAT32)
+    if hasattr(attrs, "out_dtype"):  # the weights stay narrow
+        attrs = with_fields(attrs, out_dtype="float32")
     else:
         args = [*map(_widened, args)]
     wide = builder.emit(relax.Call(call.op, args, attrs))
@@ -44,7 +43,6 @@ def _widened(value: relax.Expr) -> relax.Expr:
     return relax.op.astype(value, "float32") if is_narrow(dtype_of(value.ty)) else value
 
 
-_FLOAT32 = {"out_dtype": "float32"}
 LEGALIZERS = {name: _in_float32 for name, facts in table.BUILT_IN.items() if facts.sums}
 
 

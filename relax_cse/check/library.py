@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import tvm
 from tvm import relax
 
@@ -17,8 +16,8 @@ from relax_cse.backend import description, evidence, outcomes
 from relax_cse.backend.equivalence import Comparison, check_numbers, finding, summary
 from relax_cse.backend.inputs import Case, Plan, UnknownTypeError, is_enough, plans
 from relax_cse.backend.isolation import ChildError, isolated
-from relax_cse.backend.outcomes import Outcome, Tolerance, Words, is_float
-from relax_cse.check import blame
+from relax_cse.backend.outcomes import Outcome, Tolerance, Words
+from relax_cse.check import blame, leeway
 from relax_cse.check.references import reference
 from relax_cse.frontend import loading
 from relax_cse.frontend.errors import cause
@@ -30,7 +29,6 @@ from relax_cse.runtime.model import checked
 from relax_cse.support.streams import silence
 
 _OUT_OF_RANGE = re.compile("was exported|has decomposed")  # which the source does not check
-_NUDGE = 2.0**-21  # a few units in the last place of a float32
 
 
 def check_library(
@@ -129,15 +127,17 @@ class Check:
         if wanted.error or _OUT_OF_RANGE.search(found.error or ""):
             return wanted._replace(error=wanted.error or found.error)
         if self._source.may_drop_nans and not case.is_finite and not found.error:
-            found = _without_our_nans(wanted, found)
+            found = leeway.without_our_nans(wanted, found)
         words = Words(f"in {self._source.name}", "in the library", self._source.name, "the library")
         if (difference := outcomes.difference(wanted, found, self.tolerance, words)) is None:
             return wanted
-        again = self._source.call(name, case.arguments)
-        if outcomes.difference(wanted, again, self.tolerance):
+        source = functools.partial(self._source.call, name)
+        if outcomes.difference(wanted, source(case.arguments), self.tolerance):
             reason = f"{self._source.name} differs from one run to the next"
             return finding((name, case), "inconclusive", reason)
-        if self.tolerance.follows_scale and self._is_rounding(name, case, wanted, found):
+        if self.tolerance.follows_scale and leeway.is_rounding(
+            source, case.arguments, wanted, found, self.tolerance
+        ):
             return wanted._replace(error="a difference that the rounding of the inputs explains")
         difference = self._named(difference)
         if self._source.trace is not None and "share" not in difference and not found.error:
@@ -147,28 +147,6 @@ class Check:
             except Exception as error:  # the difference stands all the same
                 difference += f". The node could not be found: {cause(error)}"
         return finding((name, case), "different", difference)
-
-    def _is_rounding(self, name: str, case: Case, wanted: Outcome, found: Outcome) -> bool:
-        """Whether the source itself moves as far when its inputs change in their last bits."""
-        rng = np.random.default_rng(0)
-        nudged = [
-            np.asarray(x * (1 + _NUDGE * rng.standard_normal(x.shape)), x.dtype)
-            if is_float(x)
-            else x
-            for x in case.arguments
-        ]
-        moved = self._source.call(name, nudged)
-        if wanted.results.keys() != found.results.keys() or found.shared - wanted.shared:
-            return False
-        return all(
-            not outcomes.between(value, found.results[path], self.tolerance)
-            or _distance(value, found.results[path])
-            <= 4 * _distance(value, moved.results.get(path))
-            < np.inf
-            for path, value in wanted.results.items()
-        ) and not outcomes.difference(
-            wanted._replace(results={}), found._replace(results={}), self.tolerance
-        )
 
     def _named(self, words: str) -> str:
         """With the outputs' own names in place of their positions."""
@@ -182,28 +160,3 @@ class Check:
             return found[0]
 
         return re.sub(r"\bresult(?:\[(\d+)\])?", own, words)
-
-
-def _distance(a: Any, b: Any) -> float:
-    if not is_float(a) or not is_float(b) or a.shape != b.shape:
-        return np.inf
-    with np.errstate(all="ignore"):
-        wide, other = a.astype("float64"), b.astype("float64")
-        gaps = np.where(
-            (wide == other) | (np.isnan(wide) & np.isnan(other)), 0, np.abs(wide - other)
-        )
-    return float(np.nan_to_num(gaps, nan=np.inf, posinf=np.inf).max(initial=0))
-
-
-def _without_our_nans(wanted: Outcome, found: Outcome) -> Outcome:
-    """Where the source has dropped a NaN that the library keeps, take the source's word."""
-    results = dict(found.results)
-    for path, ours in found.results.items():
-        theirs = wanted.results.get(path)
-        if isinstance(theirs, np.ndarray) and (theirs.shape, theirs.dtype) == (
-            ours.shape,
-            ours.dtype,
-        ):
-            is_kept = np.isfinite(ours.astype("float64")) & is_float(ours)
-            results[path] = np.where(is_kept, ours, theirs)
-    return found._replace(results=results)

@@ -96,6 +96,12 @@ def collect(root: Any, *classes: Any) -> list[Any]:
     return found
 
 
+def with_fields(attrs: Any, **changes: Any) -> Any:
+    """A copy of the attributes of a call, with these changed."""
+    fields = {name: getattr(attrs, name) for name in field_names(attrs)}
+    return tvm.ir.make_node(attrs.__tvm_ffi_type_info__.type_key, **fields | changes)
+
+
 def field_names(node: Any) -> tuple[str, ...]:
     """The reflected fields of `node`, inherited ones too, without the span."""
     cls: Any = type(node)

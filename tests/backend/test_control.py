@@ -66,7 +66,8 @@ def test_a_module_that_tvm_cannot_fuse_builds_unfused(monkeypatch):
 
     monkeypatch.setattr(relax.transform, "FuseOps", refuse)
     mod = expression("R.exp(a) + a", "4")
-    built, (a,) = build(mod), arguments(mod)
+    with pytest.warns(RuntimeWarning, match="Fusing failed"):
+        built, (a,) = build(mod), arguments(mod)
     assert "Fusing failed: no" in str(built.report)
     assert_close(run(built, [a]), [np.exp(a) + a, a])
 

@@ -156,9 +156,11 @@ def test_a_rule_that_fails_gives_way(monkeypatch):
 
     mod = expression(*KERNELS["matmul"][1:])
     monkeypatch.setattr(cpu, "contraction", refuse)
-    assert str(check(mod).kernels[0]) == "matmul: reduction (tiling failed: no)"
+    with pytest.warns(RuntimeWarning, match="`matmul` is not fully scheduled"):
+        assert str(check(mod).kernels[0]) == "matmul: reduction (tiling failed: no)"
     monkeypatch.setattr(cpu.loops, "reduction", refuse)
-    assert str(check(mod).kernels[0]) == "matmul: unscheduled (scheduling failed: no)"
+    with pytest.warns(RuntimeWarning, match="`matmul` is not fully scheduled"):
+        assert str(check(mod).kernels[0]) == "matmul: unscheduled (scheduling failed: no)"
 
 
 def test_a_chain_of_squares_does_not_explode():

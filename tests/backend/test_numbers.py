@@ -100,6 +100,14 @@ def test_a_cast_through_a_narrow_float_rounds(dtype):
     np.testing.assert_array_equal(run(build(mod), [x])[0], want[::-1])
 
 
+@pytest.mark.parametrize("dtype", ["int32", "uint32", "int64", "uint64"])
+def test_integers_wrap_around(dtype):
+    a, b = np.full(8, np.iinfo(dtype).max, dtype), np.full(8, 3, dtype)
+    mod = expression('(a + b < a, R.astype(a * b, "float64"))', f"8 {dtype}", f"8 {dtype}")
+    is_less, product = run(build(mod), [a, b])[:2]
+    assert is_less.all() and np.array_equal(product, (a * b).astype("float64"))
+
+
 def test_a_guarded_division_keeps_its_guard():
     zero, one = (f'R.const({each}, "int32")' for each in (0, 1))
     code = f"R.where(b > {zero}, R.divide(a, R.where(b > {zero}, b, {one})), {zero})"

@@ -1,0 +1,56 @@
+"""Differences from a source that are no fault of the library's."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from relax_cse.backend import outcomes
+from relax_cse.backend.outcomes import Outcome, Tolerance, is_float
+
+_NUDGE = 2.0**-21  # a few units in the last place of a float32
+
+
+def is_rounding(
+    source: Callable[[Sequence[Any]], Outcome],
+    arguments: Sequence[Any],
+    wanted: Outcome,
+    found: Outcome,
+    tolerance: Tolerance,
+) -> bool:
+    """Whether the source itself moves about as far when its inputs change in their last bits."""
+    rng = np.random.default_rng(0)
+
+    def nudged(x: Any) -> Any:
+        return np.asarray(x * (1 + _NUDGE * rng.standard_normal(x.shape)), x.dtype)
+
+    moved = source([nudged(x) if is_float(x) else x for x in arguments]).results
+    results = dict(found.results)
+    for path, value in wanted.results.items():
+        if _distance(value, results.get(path)) <= 4 * _distance(value, moved.get(path)) < np.inf:
+            results[path] = value
+    return outcomes.difference(wanted, found._replace(results=results), tolerance) is None
+
+
+def without_our_nans(wanted: Outcome, found: Outcome) -> Outcome:
+    """Where the source may have dropped a NaN that the library keeps, take the source's word."""
+    results = dict(found.results)
+    for path, ours in found.results.items():
+        if _are_alike(theirs := wanted.results.get(path), ours):
+            is_plain = np.isfinite(ours.astype("float64")) & is_float(ours)
+            results[path] = np.where(is_plain, ours, theirs)
+    return found._replace(results=results)
+
+
+def _are_alike(a: Any, b: Any) -> bool:
+    are_arrays = isinstance(a, np.ndarray) and isinstance(b, np.ndarray)
+    return are_arrays and (a.shape, a.dtype) == (b.shape, b.dtype)
+
+
+def _distance(a: Any, b: Any) -> float:
+    if not (_are_alike(a, b) and is_float(a)):
+        return np.inf
+    a, b = a.astype("float64"), b.astype("float64")
+    with np.errstate(all="ignore"):
+        gaps = np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0, np.abs(a - b))
+    return float(np.nan_to_num(gaps, nan=np.inf, posinf=np.inf).max(initial=0))
