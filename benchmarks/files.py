@@ -3,13 +3,11 @@
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import onnxruntime
 import torch
-import tvm
-from tvm import relax
 
 import relax_cse
 
@@ -19,22 +17,19 @@ TOLERANCE = 1e-3
 
 
 class Library(NamedTuple):
-    main: Any
-    inputs: list[str]
+    path: Path
     seconds: float  # from the file to the library
 
     def __call__(self, inputs: Arrays) -> list[np.ndarray]:
-        result = self.main(*(tvm.runtime.tensor(inputs[name]) for name in self.inputs))
-        return [each.numpy() for each in ([result] if hasattr(result, "numpy") else result)]
+        model = relax_cse.Model(self.path)
+        return [*model.run({port.name: inputs[port.name] for port in model.inputs}).values()]
 
 
 def library(path: Path, folder: Path) -> Library:
     start = time.perf_counter()
-    mod = relax_cse.load(path)
-    relax_cse.build(mod).export_library(output := str(folder / f"{path.name}.so"))
-    seconds = time.perf_counter() - start
-    machine = relax.VirtualMachine(tvm.runtime.load_module(output), tvm.cpu())
-    return Library(machine["main"], [*map(str, mod["main"].attrs["input_names"])], seconds)
+    output = folder / f"{path.name}.so"
+    relax_cse.build(relax_cse.load(path)).export_library(str(output))
+    return Library(output, time.perf_counter() - start)
 
 
 def own_runtime(path: Path, inputs: Arrays) -> list[np.ndarray]:

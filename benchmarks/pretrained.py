@@ -8,6 +8,7 @@ import logging
 import re
 import sys
 import tempfile
+import time
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -20,6 +21,7 @@ import PIL.Image
 import torch
 import transformers
 
+import relax_cse
 from benchmarks import files, zoo
 from benchmarks.measure import header, row
 from relax_cse.backend.isolation import isolated
@@ -146,7 +148,7 @@ MODELS = {
 }
 
 
-def trials(name: str) -> Iterator[tuple[str, float, float, str]]:
+def trials(name: str) -> Iterator[tuple[Any, ...]]:
     warnings.simplefilter("ignore")
     logging.disable(logging.ERROR)
     source, inputs, reading, example = MODELS[name]()
@@ -162,17 +164,23 @@ def trials(name: str) -> Iterator[tuple[str, float, float, str]]:
                 zoo.export(source, example, tensors, kind, path)
             library = files.library(path, Path(folder))
             found = library(inputs)
-            yield kind, library.seconds, files.error(found, wanted), reading(found).strip()
+            start = time.perf_counter()
+            # The voice is random unless its noise is 0, which no generated input would make it.
+            given = inputs if name.startswith("piper") else None
+            check = relax_cse.check_library(path, library.path, given)
+            seconds = library.seconds, time.perf_counter() - start
+            yield kind, seconds, check, files.error(found, wanted), reading(found).strip()
 
 
 def main() -> None:
-    header("Model", "File", "To a library (s)", "Error", "Output")
-    errors = []
+    header("Model", "File", "To a library (s)", "`check` (s)", "Error", "Output")
+    failures = 0
     for name in filter(re.compile("".join(sys.argv[1:2])).search, MODELS):
-        for kind, seconds, error, reading in isolated(lambda name=name: trials(name), 1800):
-            row(name, kind, f"{seconds:.0f}", f"{error:.0e}", reading)
-            errors.append(error)
-    raise SystemExit(not all(error < files.TOLERANCE for error in errors))
+        for kind, seconds, check, error, reading in isolated(lambda n=name: trials(n), 1800):
+            times = (f"{each:.0f}" for each in seconds)
+            row(name, kind, *times, f"{error:.0e}", reading if check else check)
+            failures += not (check and error < files.TOLERANCE)
+    raise SystemExit(failures > 0)
 
 
 if __name__ == "__main__":

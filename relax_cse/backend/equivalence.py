@@ -136,9 +136,7 @@ class Modules:
             if is_enough(plan, results):
                 break
         if doubt := evidence.doubt(plan, results, self.tolerance, [self.before, self.after]):
-            return finding(
-                plan[doubt[0]], "inconclusive", doubt[1].replace("both", "both modules", 1)
-            )
+            return finding(plan[doubt[0]], "inconclusive", doubt[1])
         return Comparison("equal", summary(plan, results, self.tolerance))
 
     def _attempt(self, plan: Plan) -> list[Outcome] | Comparison:

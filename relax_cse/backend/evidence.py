@@ -27,7 +27,9 @@ def doubt(
     for indices in by_flags.values():
         returned = [outcomes[index] for index in indices if outcomes[index].error is None]
         if not returned:
-            return indices[0], f"both raised {outcomes[indices[0]].error}"
+            return indices[
+                0
+            ], f"no call could be compared: the first gave {outcomes[indices[0]].error}"
         first, *others = map(_unreadable, returned)
         for path, reason in first.items():
             if all(path in spots for spots in others):

@@ -142,7 +142,7 @@ def between(old: Any, new: Any, tolerance: Tolerance, words: Words = Words()) ->
         if not any(arrays) and old == new:
             return None
         return f"is {_summary(old)} {words.old_place} and {_summary(new)} {words.new_place}"
-    differs = _differing(old.ravel(), new.ravel(), tolerance)
+    differs = _differing(np.atleast_1d(old), np.atleast_1d(new), tolerance)
     if not differs.any():
         return None
     index = np.unravel_index(int(differs.argmax()), old.shape)
@@ -166,10 +166,22 @@ def _differing(old: Any, new: Any, tolerance: Tolerance) -> Any:
     return (old.view(bits) != new.view(bits)) & ~(np.isnan(wide_old) & np.isnan(wide_new))
 
 
-def _scale(values: Any) -> float:
-    """A typical magnitude. Huge values, such as those that mask, would hide all the others."""
-    sizes = np.abs(values[np.isfinite(values) & (values != 0)])
-    return float(sizes[sizes / 1e3 <= np.quantile(sizes, 0.25)].mean()) if sizes.size else 0.0
+def _scale(values: Any) -> Any:
+    """A typical magnitude for each element: of the tensor, or of a row or column that is smaller.
+
+    Huge values, such as those that mask, are left out, since they would hide all the others.
+    """
+    sizes = np.where(np.isfinite(values), np.abs(values), 0)
+    if not sizes.any():
+        return 0.0
+    sizes[sizes / 1e3 > np.quantile(sizes[sizes > 0], 0.25)] = 0
+    scale = whole = sizes.sum() / np.count_nonzero(sizes)
+    for axis in range(sizes.ndim):
+        others = tuple(each for each in range(sizes.ndim) if each != axis)
+        counts = np.count_nonzero(sizes, others, keepdims=True)
+        means = sizes.sum(others, keepdims=True) / np.maximum(counts, 1)
+        scale = np.minimum(scale, np.where(counts > 3, means, whole))
+    return np.maximum(scale, whole / 100)
 
 
 def _summary(value: Any) -> str:

@@ -4,7 +4,7 @@ import tvm
 from tvm import tirx
 from tvm.target import Target
 
-from relax_cse.backend import cpu, fallbacks, gpu, sums, targets
+from relax_cse.backend import cpu, fallbacks, gpu, sums, targets, workarounds
 from relax_cse.backend.build_report import KernelReport, failure
 from relax_cse.backend.launches import with_safe_launches
 from relax_cse.backend.seams import with_seams, with_wrapping
@@ -42,6 +42,8 @@ def schedule_kernel(kernel: tirx.PrimFunc, target: Target, enabled: bool) -> _Sc
         scheduled = with_wrapping(scheduled, target.kind.name == "llvm")
     if is_gpu:
         scheduled = with_safe_launches(scheduled)
+    elif not (is_ours or rules):
+        scheduled = workarounds.skipped_if_empty(scheduled)
     return scheduled.with_attr("tirx.is_scheduled", True) if rules else scheduled, rules, note
 
 

@@ -66,7 +66,7 @@ def with_wide_sums(kernel: tirx.PrimFunc, any_length: bool) -> tirx.PrimFunc:
         """The primitive leaves `total = float64(float32(total) + term)`."""
         if not any(map(store.buffer.same_as, wide)):
             return store
-        inner = getattr(store.value, "value", None)
+        inner: Any = getattr(store.value, "value", None)
         is_update = isinstance(inner, tirx.Add)
         total = (
             inner.a.value + inner.b.astype("float64")

@@ -1,13 +1,16 @@
 """Keeps well-formed programs away from faults in TVM's lowering."""
 
+import math
 from typing import Any
 
 import tvm
-from tvm import relax
+from tvm import relax, s_tir, tirx
 from tvm.relax import analysis
 
+from relax_cse.analysis.kernels import kernel_facts
 from relax_cse.analysis.types import dtype_of, extents
 from relax_cse.backend import targets
+from relax_cse.backend.stages import with_nests
 from relax_cse.backend.sums import is_narrow
 from relax_cse.ir import blocks, ffi, trampoline
 from relax_cse.ir.ffi import handle
@@ -49,15 +52,37 @@ def _symbols(ty: Any) -> dict[int, Any]:
 
 
 def plan_memory(mod: tvm.IRModule) -> tvm.IRModule:
-    """Share storage between tensors, in the functions that have no branch.
+    """Share storage between tensors, in the functions where that is safe.
 
     `StaticPlanBlockMemory` hands storage that one branch allocates to the other, which crashes.
+    And it reuses that of a tensor of which a packed function has returned a view.
     """
     planned = relax.transform.StaticPlanBlockMemory()(mod)
     for var, function in blocks.relax_functions(mod):
-        if any(isinstance(each.value, relax.If) for each in blocks.bindings(function.body)):
+        values = (each.value for each in blocks.bindings(function.body))
+        if any(isinstance(each, relax.If) or _may_return_view(each) for each in values):
             planned[var] = function
     return planned
+
+
+def _may_return_view(value: relax.Expr) -> bool:
+    def has_tensor(ty: Any) -> bool:
+        return any(isinstance(leaf, relax.TensorType) for leaf in ffi.type_leaves(ty))
+
+    is_packed = isinstance(value, relax.Call) and isinstance(value.op, relax.ExternFunc)
+    return is_packed and has_tensor(value.ty) and any(has_tensor(arg.ty) for arg in value.args)
+
+
+def skipped_if_empty(kernel: tirx.PrimFunc) -> tirx.PrimFunc:
+    """A kernel with nothing to write does nothing. TVM's scans write a first element regardless."""
+    facts = kernel_facts(kernel)
+    if facts.barrier or facts.asserts or not isinstance(kernel.body, s_tir.SBlockRealize):
+        return kernel
+    shapes = [getattr(kernel.params[index].ty, "shape", ()) for index in facts.writes]
+    counts = [math.prod(size.astype("int64") for size in shape) for shape in shapes]
+    if not counts or any(isinstance(n, int | tirx.IntImm) and int(n) > 0 for n in counts):
+        return kernel
+    return with_nests(kernel, [tirx.IfThenElse(sum(counts) > 0, kernel.body.block.body, None)])
 
 
 def safe_scans(mod: tvm.IRModule) -> tvm.IRModule:

@@ -8,7 +8,7 @@ import numpy as np
 from relax_cse.backend import outcomes
 from relax_cse.backend.outcomes import Outcome, Tolerance, is_float
 
-_NUDGE = 2.0**-21  # a few units in the last place of a float32
+_NUDGES = {"float16": 2.0**-9, "bfloat16": 2.0**-6}  # relative. A wider float has 2**-18.
 
 
 def is_rounding(
@@ -22,7 +22,9 @@ def is_rounding(
     rng = np.random.default_rng(0)
 
     def nudged(x: Any) -> Any:
-        return np.asarray(x * (1 + _NUDGE * rng.standard_normal(x.shape)), x.dtype)
+        return np.asarray(
+            x * (1 + _NUDGES.get(x.dtype.name, 2.0**-18) * rng.standard_normal(x.shape)), x.dtype
+        )
 
     moved = source([nudged(x) if is_float(x) else x for x in arguments]).results
     results = dict(found.results)
@@ -30,6 +32,14 @@ def is_rounding(
         if _distance(value, results.get(path)) <= 4 * _distance(value, moved.get(path)) < np.inf:
             results[path] = value
     return outcomes.difference(wanted, found._replace(results=results), tolerance) is None
+
+
+def without_ties(arguments: Sequence[Any]) -> list[Any]:
+    rng = np.random.default_rng(0)
+    return [
+        np.asarray(rng.standard_normal(x.shape), x.dtype) + x if is_float(x) else x
+        for x in arguments
+    ]
 
 
 def without_our_nans(wanted: Outcome, found: Outcome) -> Outcome:

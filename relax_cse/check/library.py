@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import tvm
-from tvm import relax
+from tvm import relax, tirx
 
 from relax_cse.backend import description, evidence, outcomes
 from relax_cse.backend.equivalence import Comparison, check_numbers, finding, summary
@@ -20,15 +20,18 @@ from relax_cse.backend.outcomes import Outcome, Tolerance, Words
 from relax_cse.check import blame, leeway
 from relax_cse.check.references import reference
 from relax_cse.frontend import loading
-from relax_cse.frontend.errors import cause
+from relax_cse.frontend.errors import InputError, cause
 from relax_cse.frontend.loading import File
+from relax_cse.frontend.shapes import Shape
+from relax_cse.ir.ffi import collect
 from relax_cse.ir.program import entry_points
 from relax_cse.runtime import threads
 from relax_cse.runtime.library import Library, Source, opened
 from relax_cse.runtime.model import checked
 from relax_cse.support.streams import silence
 
-_OUT_OF_RANGE = re.compile("was exported|has decomposed")  # which the source does not check
+_OUT_OF_RANGE = re.compile("was exported|has decomposed")
+_LOOSE = 1e-2  # a call that rounding moves further than this proves nothing
 
 
 def check_library(
@@ -54,13 +57,23 @@ def check_library(
     check_numbers(rtol=rtol or 0, atol=atol or 0, seed=seed, timeout=timeout)
     file, own = File.of(Path(source).read_bytes(), os.fspath(source)), opened(library)
     with silence():
-        mod = loading.read(file, fixed_shapes(own), is_strict=False)
+        mod = source_of(file, own)
         return Check(file, mod, own, Tolerance.given(rtol, atol)).run(inputs, seed, timeout)
 
 
-def fixed_shapes(library: Library) -> dict[str, Any]:
+def source_of(
+    file: File,
+    library: Library,
+    shapes: Mapping[str, Shape] | None = None,
+    wanted: str | None = None,
+) -> tvm.IRModule:
+    """The module of `file`, with the shapes that the library has fixed, if they suit it."""
     known = {port.name: port.shape for port in library.inputs if port.shape is not None}
-    return {name: s for name, s in known.items() if all(isinstance(size, int) for size in s)}
+    fixed: Any = {name: s for name, s in known.items() if all(isinstance(n, int) for n in s)}
+    if fixed:
+        with contextlib.suppress(InputError):
+            return loading.read(file, {**fixed, **(shapes or {})}, wanted, is_strict=False)
+    return loading.read(file, shapes or {}, wanted, is_strict=False)
 
 
 @dataclass
@@ -76,8 +89,16 @@ class Check:
         if name is None:
             raise ValueError(f"{self.file.name} has no public Relax function to run")
         self._device = self.library.device_named(self.library.device or "cpu")
-        ports = tuple(description.ports(self.mod[name])[0])
+        ports, outputs = map(tuple, description.ports(self.mod[name]))
+        for verb, theirs, ours in (
+            ("takes", ports, self.library.inputs),
+            ("gives", outputs, self.library.outputs or outputs),
+        ):
+            a, b = ([port.name for port in each] for each in (theirs, ours))
+            if a != b and (sorted(a) == sorted(b) or (verb == "takes" and len(a) != len(b))):
+                return Comparison("different", f"the source {verb} {a}, and the library {b}", name)
         given = {} if inputs is None else {name: Case(tuple(x for _, x in checked(ports, inputs)))}
+        self._is_generated = inputs is None
         try:
             names = [*entry_points(self.mod)]
             attempts = [*plans(self.mod, names, given, seed, {}, self.is_finite)]
@@ -106,9 +127,7 @@ class Check:
                 if not machine.module.implements_function(name):
                     yield Comparison("different", "the library has no such function", name)
                     return
-                wanted = source.call(name, case.arguments)
-                found = outcomes.call(machine[name], case.arguments, self._device)
-                result = self._judged(name, case, wanted, found)
+                result = self._judged(name, case, machine[name])
                 if isinstance(result, Comparison):
                     yield result
                     return
@@ -120,25 +139,31 @@ class Check:
             words = f"as in {source.name}, {summary(plan, results, self.tolerance)}"
             yield Comparison("equal", words, unchecked=source.unchecked)
 
-    def _judged(
-        self, name: str, case: Case, wanted: Outcome, found: Outcome
-    ) -> Outcome | Comparison:
+    def _judged(self, name: str, case: Case, function: Any) -> Outcome | Comparison:
         """The source's outcome, with an error if the call shows nothing. Or else the finding."""
-        if wanted.error or _OUT_OF_RANGE.search(found.error or ""):
+        source = functools.partial(self._source.call, name)
+        ours = functools.partial(outcomes.call, function, device=self._device)
+        wanted, found = source(case.arguments), ours(case.arguments)
+        if wanted.error or any(each in (found.error or "") for each in self._limits):
             return wanted._replace(error=wanted.error or found.error)
         if self._source.may_drop_nans and not case.is_finite and not found.error:
             found = leeway.without_our_nans(wanted, found)
         words = Words(f"in {self._source.name}", "in the library", self._source.name, "the library")
         if (difference := outcomes.difference(wanted, found, self.tolerance, words)) is None:
             return wanted
-        source = functools.partial(self._source.call, name)
         if outcomes.difference(wanted, source(case.arguments), self.tolerance):
             reason = f"{self._source.name} differs from one run to the next"
             return finding((name, case), "inconclusive", reason)
         if self.tolerance.follows_scale and leeway.is_rounding(
             source, case.arguments, wanted, found, self.tolerance
         ):
-            return wanted._replace(error="a difference that the rounding of the inputs explains")
+            loose = self.tolerance._replace(rtol=_LOOSE, atol=_LOOSE)
+            is_near = outcomes.difference(wanted, found, loose) is None
+            return wanted if is_near else wanted._replace(error="a difference due to rounding")
+        if self._source.may_reorder_ties and self._is_generated:
+            apart = leeway.without_ties(case.arguments)
+            if not outcomes.difference(source(apart), ours(apart), self.tolerance):
+                return wanted._replace(error="a difference in the order of equal elements")
         difference = self._named(difference)
         if self._source.trace is not None and "share" not in difference and not found.error:
             context = self.file, self.library, self._device, self._source
@@ -147,6 +172,15 @@ class Check:
             except Exception as error:  # the difference stands all the same
                 difference += f". The node could not be found: {cause(error)}"
         return finding((name, case), "different", difference)
+
+    @functools.cached_property
+    def _limits(self) -> list[str]:
+        """The errors for sizes that the file rules out, which its own runtime is not told of."""
+        kernels = [each for each in self.mod.functions.values() if isinstance(each, tirx.PrimFunc)]
+        messages = (
+            part.value for x in collect(kernels, tirx.AssertStmt) for part in x.message_parts
+        )
+        return [str(each) for each in messages if _OUT_OF_RANGE.search(each)]
 
     def _named(self, words: str) -> str:
         """With the outputs' own names in place of their positions."""

@@ -32,8 +32,16 @@ class Reference(NamedTuple):
     call: Callable[[str, Sequence[Any]], Outcome]
     # The value of each node for these arguments, by the name that the import gives it.
     trace: Callable[[Sequence[Any]], dict[str, Any]] | None = None
-    may_drop_nans: bool = False
+    ops: str = ""  # the names of those in the model
     unchecked: str = ""  # what it leaves unchecked, and what to do about that
+
+    @property
+    def may_drop_nans(self) -> bool:
+        return bool(_UNDEFINED_ON_NAN.search(self.ops))
+
+    @property
+    def may_reorder_ties(self) -> bool:
+        return bool(re.search("kthvalue|median|sort|topk", self.ops))  # ONNX defines their order
 
 
 def reference(file: File, mod: tvm.IRModule) -> Reference:
@@ -85,10 +93,14 @@ def _onnx_runtime(file: File, mod: tvm.IRModule) -> Reference:
         model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in made)
         return dict(zip(made, runner(model.SerializeToString())(arguments), strict=True))
 
-    ops = " ".join(node.op_type for owner in (model.graph, *model.functions) for node in owner.node)
+    def op_types(owner: Any) -> str:
+        inner = (op_types(each.g) for node in owner.node for each in node.attribute)
+        return " ".join([*(node.op_type for node in owner.node), *inner])
+
+    ops = " ".join(map(op_types, (model.graph, *model.functions)))
     is_huge = model.ByteSize() >= 1 << 31 and Path(file.name).exists()  # for protobuf
     run = runner(file.name if is_huge else model.SerializeToString())
-    return Reference("ONNX Runtime", _calling(run), trace, bool(_UNDEFINED_ON_NAN.search(ops)))
+    return Reference("ONNX Runtime", _calling(run), trace, ops)
 
 
 def _torch(file: File) -> Reference:
@@ -138,5 +150,6 @@ def _torch(file: File) -> Reference:
         found = interpreter.env.items()
         return {node.name: array(x) for node, x in found if isinstance(x, torch.Tensor)}
 
-    ops = " ".join(str(node.target) for node in program.graph.nodes if node.op == "call_function")
-    return Reference("torch", _calling(run), trace, bool(_UNDEFINED_ON_NAN.search(ops)))
+    graphs = (each.graph for each in program.graph_module.modules() if hasattr(each, "graph"))
+    ops = " ".join(str(n.target) for each in graphs for n in each.nodes if n.op == "call_function")
+    return Reference("torch", _calling(run), trace, ops)

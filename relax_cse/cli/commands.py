@@ -13,7 +13,7 @@ from relax_cse.backend.build import build as build_module
 from relax_cse.backend.description import Port
 from relax_cse.backend.lowering import obstacle
 from relax_cse.backend.targets import has_cuda_device, why_no_gpu
-from relax_cse.check.library import fixed_shapes
+from relax_cse.check.library import source_of
 from relax_cse.cli import bench, catalogue, checks, files, models, page, script, tables
 from relax_cse.cli.errors import DONE, InputError
 from relax_cse.cli.terminal import Terminal
@@ -70,8 +70,9 @@ def check(options: Namespace, terminal: Terminal) -> int:
         raise InputError("give the model first, and then its library")
     if models.is_library(options.b):
         library = _library(options.b, terminal)
-        options.shape = [*fixed_shapes(library).items(), *options.shape]
-        file, mod = _load(options.a, options, terminal, is_strict=False)
+        with terminal.step(f"reading {models.label(options.a)}"):
+            file = models.opened(options.a)
+            mod = source_of(file, library, dict(options.shape), options.module)
         status, findings = checks.library(file, mod, library, inputs, options, terminal)
     else:
         _, first = _load(options.a, options, terminal)

@@ -13,6 +13,10 @@ class Refusal(Exception):
     """Why one op cannot be imported. The reader adds the file, the node and advice."""
 
 
+class Impossible(Refusal):
+    """The op would fail whenever it ran."""
+
+
 class NeedsNumber(Refusal):
     """A converter needs a number where the model has a symbol. Fixing the shapes may help."""
 

@@ -31,7 +31,7 @@ def by_input(
     """`shapes`, under the names that `inputs` have. The variable of `x.1` is `x_1`."""
 
     def spelling(name: str) -> str:
-        return re.sub(r"\W", "_", re.sub(r"^input_(?=[^A-Za-z_])", "", name))
+        return re.sub(r"\W", "_", re.sub(r"^input_(?=[^A-Za-z_])", "", name)).lower()
 
     alike, found = {spelling(name): name for name in inputs}, {}
     for name, shape in shapes.items():

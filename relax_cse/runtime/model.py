@@ -112,12 +112,18 @@ def _check_shape(port: Port, wanted: Any, shape: list[int], symbols: dict[str, A
 
 def _array(port: Port, value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic):
+        if (
+            port.dtype
+            and value.dtype == f"V{np.dtype(port.dtype).itemsize}"
+            and value.dtype.type is np.void
+        ):
+            value = value.view(port.dtype)  # a .npz file keeps only the width of a bfloat16
         return np.asarray(value, value.dtype.newbyteorder("="), order="C")
     if hasattr(value, "__dlpack__"):
         try:
             return np.asarray(np.from_dlpack(value), order="C")
         except (BufferError, RuntimeError):  # NumPy has neither its dtype nor its device
-            return tvm.runtime.from_dlpack(value)
+            return tvm.runtime.from_dlpack(getattr(value, "contiguous", lambda: value)())
     if port.dtype is None and port.shape is None:
         return value
     raise TypeError(f"the input `{port.name}` must be an array, not {type(value).__name__}")

@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 _ONE_AT_A_TIME = threading.RLock()  # the descriptors belong to the whole process
+# A child of a fork inherits the lock but not the thread that would release it.
+os.register_at_fork(after_in_child=lambda: globals().update(_ONE_AT_A_TIME=threading.RLock()))
 
 
 @contextlib.contextmanager

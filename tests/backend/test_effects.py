@@ -9,6 +9,7 @@ from relax_cse import build
 from relax_cse.backend import transposes
 from tests.backend.programs import arguments, assert_close, run
 from tests.passes.snippets import branches, dataflow, kernel, program
+from tests.support.script import module
 
 SQUARE = 'R.Tensor((2, 2), "float32")'
 
@@ -84,3 +85,11 @@ def test_a_branch_gets_no_storage_that_the_other_allocates():
     x, flag = arguments(mod, False)
     built = build(mod, optimize=False, schedule=False)
     assert_close(run(built, [x, flag])[:1], [np.cos(np.abs(x)).max()])
+
+
+def test_storage_is_not_reused_under_the_view_that_a_packed_function_returns():
+    view = 'R.call_pure_packed("vm.builtin.copy", R.exp(x), ty_args=V)'
+    mod = module(f"def main(x: V): v = {view}; return R.sin(R.cos(R.sin(x))) + v")
+    (x,) = arrays = arguments(mod)
+    found = run(build(mod, schedule=False), arrays)[0]
+    np.testing.assert_allclose(found, np.sin(np.cos(np.sin(x))) + np.exp(x), 1e-5)

@@ -1,4 +1,3 @@
-import os
 import re
 import signal
 import time
@@ -181,7 +180,7 @@ def test_sizes_and_seeds_decide_the_inputs():
 
 
 def test_a_crash_is_reported():
-    crashing = packed(lambda x: os.kill(os.getpid(), signal.SIGSEGV))
+    crashing = packed(lambda x: signal.raise_signal(signal.SIGSEGV))
     result = check_equivalent(module("def main(x: V): return x"), crashing)
     assert str(result) == "failed in `main`: `after` crashed with SIGSEGV"
 

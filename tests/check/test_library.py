@@ -82,8 +82,8 @@ def test_larger_sizes_are_tried_where_small_ones_do_not_fit():
 
 
 def test_outputs_that_are_one_value_or_an_input_get_storage_of_their_own():
-    text = """g (float[n] x) => (float[n] a, float[n] b, float[n] c, float[1,n] d) <int64[1] o = {0}>
-        { a = Sin(x)  b = Identity(a)  c = Identity(x)  d = Unsqueeze(a, o) }"""
+    text = """g (float[n] x) => (float[n] a, float[n] b, float[n] c, float[1,n] d)
+        <int64[1] o = {0}> { a = Sin(x)  b = Identity(a)  c = Identity(x)  d = Unsqueeze(a, o) }"""
     assert check_library("m.onnx", built(text))
 
 
@@ -96,7 +96,7 @@ def test_without_the_reference_it_says_what_is_unchecked(monkeypatch):
 
 def test_against_torch(monkeypatch):
     torch = pytest.importorskip("torch")
-    from relax_cse.frontend.torch import reader, registry  # noqa: F401
+    from relax_cse.frontend.torch import ops, registry  # noqa: F401  (registers the converters)
     from tests.frontend.test_torch import save
 
     sizes = [{0: torch.export.Dim("n", min=3, max=9)}, None]
@@ -107,3 +107,31 @@ def test_against_torch(monkeypatch):
         path, relax_cse.build(relax_cse.load(path)), {"arguments_0": np.ones((3, 2), "f")}
     )
     assert "node `sin` (aten.sin.default)" in str(found)
+
+
+def test_inputs_in_another_order_are_a_difference():
+    other = built("g (float[2] b, float[2] a) => (float[2] y) { y = Sub(b, a) }")
+    onnx.save(model("g (float[2] a, float[2] b) => (float[2] y) { y = Sub(a, b) }"), "m.onnx")
+    assert check_library("m.onnx", other).verdict == "different"
+
+
+def test_large_columns_do_not_hide_small_ones():
+    text = """g (float[50,4] box, float[50,1] score) => (float[50,5] y) <float side = {640},
+        float k = {%s}> { b = Sigmoid(box)  c = Mul(b, side)  s = Mul(score, k)  p = Sigmoid(s)
+        y = Concat<axis=1>(c, p) }"""
+    other = built(text % 1.5)
+    onnx.save(model(text % 1), "m.onnx")
+    assert check_library("m.onnx", other).verdict == "different"
+
+
+def test_ties_are_no_difference_but_a_narrower_range_is():
+    torch = pytest.importorskip("torch")
+    from tests.frontend.test_torch import save
+
+    def top(most):
+        sizes = [{0: torch.export.Dim("n", max=most)}]
+        return save(lambda x: tuple(x.topk(3)), [floats(4, 30)], sizes)
+
+    narrow = relax_cse.build(relax_cse.load(top(6)))
+    assert check_library("m.pt2", narrow)
+    assert "at most 6" in str(found := check_library(top(99), narrow)) and not found

@@ -294,3 +294,41 @@ def test_external_data_elsewhere_is_refused(cached, location):
     cached.write_bytes(made.SerializeToString())
     with pytest.raises(ValueError, match="leads outside the model's folder"):
         relax_cse.load(cached)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "s = Slice(x, one, end)  d = Concat<axis=0>(s, s)"
+        "  a = MatMul(d, w)  b = MatMul(a, w)  y = Add(b, d)",
+        "d = Concat<axis=0>(x, x)  e = Exp(d)  f = Reshape(e, rows)"
+        "  a = MatMul(f, w)  b = MatMul(a, w)  y = Add(b, f)",
+        "y = CumSum(x, zero)",
+        "f = Reshape(x, last)  r = Slice(f, last, start, first, last)  y = Reshape(r, rows)",
+        "y = Slice(x, last, end, one, last)",
+        "main = Neg(x)  y = Exp(main)",
+    ],
+)
+def test_views_scans_and_slices_of_any_size(body):
+    numbers = {"one": [1], "first": [0], "last": [-1], "rows": [-1, 8], "zero": 0}
+    ends = {"start": [-(2**63)], "end": [2**63 - 1]}
+    made = model(
+        f"g (float[n,m] x) => (float[a,b] y) {{ {body} }}", w=floats(8, 8), **numbers, **ends
+    )
+    agree(made, [floats(5, 8)], [floats(0, 8)])
+
+
+def test_a_branch_that_cannot_run_is_an_error_only_if_it_is_taken():
+    text = """g (bool c, float[0] past, float x) => (float y) <int64 last = {-1}> { y = If(c) <
+        then_branch = a () => (float t) { t = Gather(past, last) },
+        else_branch = b () => (float e) { e = Neg(x) }> }"""
+    run = agree(text, (np.array(False), floats(0), np.array(2, "float32")))
+    with pytest.raises(ValueError, match="out of range"):
+        run(np.array(True), floats(0), np.array(2, "float32"))
+
+
+def test_the_counter_of_a_loop_has_the_rank_that_its_body_states():
+    text = """g (float[2,3] x) => (float[2,1,3] y) <int64[1] two = {2}, bool[1] go = {1}> {
+        y = Loop(two, go) <body = step (int64[1] i, bool[1] on) => (bool[1] again, float[1,3] row)
+            { again = Identity(on)  row = Gather(x, i) }> }"""
+    agree(text, [floats(2, 3)])

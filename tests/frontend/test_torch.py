@@ -255,3 +255,21 @@ def test_an_argument_that_a_converter_does_not_take_is_refused(monkeypatch):
     monkeypatch.setitem(CONVERTERS, "gelu", lambda x, *, approximate: x.astype("int32"))
     with pytest.raises(ValueError, match="it gives int32, but the file says float32"):
         relax_cse.load("m.pt2")
+
+
+def test_a_window_over_a_cache_that_is_still_short():
+    sizes, calls = [{0: Dim.DYNAMIC}] * 2, [(floats(a), floats(b)) for a, b in [(5, 3), (0, 1)]]
+    agree(lambda past, x: torch.cat([past, x])[-4:] * 2, *calls, dynamic=sizes)
+
+
+def test_a_divisor_of_no_axes_keeps_its_digits():
+    agree(lambda x: (x.half() / x.sum()).float() * 1000, [np.full(1000, 100, "float32")])
+
+
+def test_arguments_keep_their_case():
+    class Cased(torch.nn.Module):
+        def forward(self, X, x):
+            return X - x
+
+    torch.export.save(torch.export.export(Cased(), (torch.ones(2), torch.ones(2))), "m.pt2")
+    assert [*relax_cse.load("m.pt2")["main"].attrs["input_names"]] == ["X", "x"]

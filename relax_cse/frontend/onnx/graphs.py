@@ -12,7 +12,7 @@ import onnx
 from relax_cse.frontend import signature
 from relax_cse.frontend.errors import InputError, Refusal
 from relax_cse.frontend.onnx import ops  # noqa: F401  (registers the converters)
-from relax_cse.frontend.onnx.registry import CONVERTERS, Node, dtype_name
+from relax_cse.frontend.onnx.registry import CONVERTERS, Node, Subgraph, dtype_name
 from relax_cse.frontend.tensors.builder import current
 from relax_cse.frontend.tensors.tensor import Tensor, constant, numpy_dtype
 
@@ -231,9 +231,11 @@ class Importer:
             return self._constant(value)
         if proto.type == _KIND.GRAPH:
             names = [each.name for each in value.input]
-            return lambda *args: self._graph(
-                value, values, frame, dict(zip(names, args, strict=True))
-            )
+
+            def run(*args: Any) -> list[Any]:
+                return self._graph(value, values, frame, dict(zip(names, args, strict=True)))
+
+            return Subgraph(run, [len(each.type.tensor_type.shape.dim) for each in value.input])
         if proto.type == _KIND.STRINGS:
             return [each.decode() for each in value]
         return value.decode() if proto.type == _KIND.STRING else value

@@ -29,6 +29,13 @@ class Node(NamedTuple):
     all_outputs: int
 
 
+class Subgraph(NamedTuple):
+    """An attribute that is a graph."""
+
+    run: Callable[..., list[Any]]
+    ranks: list[int]  # that it states for its inputs, or 0
+
+
 def converts(names: str, domain: str = "") -> Callable[[Converter], Converter]:
     def register(converter: Converter) -> Converter:
         CONVERTERS.update({(domain, name): converter for name in names.split()})

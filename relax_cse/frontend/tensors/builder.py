@@ -15,7 +15,7 @@ import tvm
 import tvm_ffi
 from tvm import relax, tirx
 
-from relax_cse.frontend.errors import Refusal
+from relax_cse.frontend.errors import Impossible, Refusal
 from relax_cse.frontend.tensors import sizes
 from relax_cse.frontend.tensors.sizes import Atom, Dim, Size
 from relax_cse.ir import blocks
@@ -104,7 +104,7 @@ class Builder:
         """One that TVMScript can print and parse, and that has not been given out."""
         plain = re.sub(r"\W+", "_", name, flags=re.ASCII).strip("_")[-60:]
         is_usable = plain.isidentifier() and not keyword.iskeyword(plain) and len(plain) > 0
-        is_taken = plain in ("I", "R", "T", "cls", "Module", "metadata")
+        is_taken = plain in ("I", "R", "T", "cls", "main", "Module", "metadata")
         return str(self.tvm.get_unique_name(plain if is_usable and not is_taken else f"v_{plain}"))
 
     def is_visible(self, size: Dim) -> bool:
@@ -158,9 +158,7 @@ class Builder:
     def is_own(self, value: Any) -> bool:
         """Whether a kernel writes it, as opposed to its being a view, an input or a constant."""
         _, call = self._made.get(handle(value), (None, None))
-        return (
-            op_name(call) not in (None, "", "relax.call_pure_packed") if call is not None else False
-        )
+        return op_name(call) not in (None, "", "relax.memory.view") if call is not None else False
 
     def borrow(self, make: Callable[[], Any]) -> Any:
         """Run code that emits through TVM's builder, and keep what it emits."""
@@ -180,15 +178,15 @@ class Builder:
         return var
 
     def with_shape(self, value: Any, shape: Sequence[Dim]) -> Any:
-        """A tensor's variable or constant, cast if its type is not spelt as `shape` is."""
+        """A tensor, with its type spelt as `shape` is. If it has a shape, that must be equal."""
         spelt = self.shape(shape)
         if value.ty.shape is not None and _is_alike(value.ty.shape, spelt):
             return value
-        if value.ty.shape is not None:
-            value = self.bind(
-                _hidden(value, relax.TensorType(None, value.ty.dtype, ndim=len(shape)))
-            )
-        return self.cast(value, relax.TensorType(spelt, value.ty.dtype))
+        if value.ty.shape is None:
+            return self.cast(value, relax.TensorType(spelt, value.ty.dtype))
+        # From a cast, `CanonicalizeBindings` would learn to put `n` for `m`, then `m` for `n`, and
+        # recurse for ever. And memory is planned as if no packed function could return a view.
+        return self.bind(relax.op.memory.view(value, spelt))
 
     def result(self, value: Any, shape: Sequence[Dim]) -> Any:
         """With a type in the inputs' symbols if one is short, since callers see no others."""
@@ -202,7 +200,7 @@ class Builder:
     def require(self, condition: Dim, message: str) -> None:
         """Refuse the model if `condition` is false. If that cannot be told, the library checks."""
         if condition == 0:
-            raise Refusal(message)
+            raise Impossible(message)
         if condition == 1 or (key := ("required", condition)) in self.scope.values:
             return
         self.scope.values[key] = True
@@ -237,7 +235,9 @@ class Builder:
         So types hold only polynomials. A quotient in a kernel's sizes makes LLVM ten times slower.
         """
         var = self._declare(size, self.identifier("size"))
-        hidden = self._append(_hidden(relax.ShapeExpr([spelt]), relax.ShapeType(ndim=1)), size)
+        # `CanonicalizeBindings` inlines a definition that it can see, and botches a chain of them.
+        shape, ty = relax.ShapeExpr([spelt]), relax.ShapeType(ndim=1)
+        hidden = self._append(relax.call_pure_packed("vm.builtin.copy", shape, ty_args=ty), size)
         self.cast(hidden, relax.ShapeType([var]), self._home(size))
         return var
 
@@ -287,15 +287,6 @@ def _sum(size: Dim, spell_atom: Callable[[Atom], Any]) -> Any:
         term = functools.reduce(operator.mul, [*map(spell_atom, product), _number(abs(factor))])
         total = total - term if factor < 0 else total + term
     return total
-
-
-def _hidden(value: Any, ty: Any) -> Any:
-    """`value` under a vaguer type, for a cast that TVM must not see through.
-
-    `CanonicalizeBindings` puts what a cast matches in the place of each symbol of its pattern. It
-    leaves a symbol undefined in a chain of those, and recurses for ever in a cycle.
-    """
-    return relax.call_pure_packed("vm.builtin.copy", value, ty_args=ty)
 
 
 def _is_short(size: Dim) -> bool:

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import tvm
 from tvm import relax
 
-from relax_cse.frontend.errors import NeedsNumber, Refusal
+from relax_cse.frontend.errors import Impossible, InputError, NeedsNumber, Refusal
 from relax_cse.frontend.tensors import layout, sizes
 from relax_cse.frontend.tensors.builder import current
 from relax_cse.frontend.tensors.sizes import Dim
-from relax_cse.frontend.tensors.tensor import Tensor, constant, emit, held
+from relax_cse.frontend.tensors.tensor import Tensor, constant
 from relax_cse.frontend.tensors.values import truth
 from relax_cse.ir.ffi import handle
 
@@ -36,10 +36,18 @@ def branch(condition: Dim, then: Body, otherwise: Body) -> list[Tensor]:
         return [*(then if condition else otherwise)()]
     builder, bodies, results = current(), [], []
     for body, holds in (then, condition), (otherwise, 1 - condition):
-        with builder.nested() as scope:
-            sizes.assume(holds)
-            results.append(body())
-            bodies.append(builder.body(scope, relax.Tuple([x.expr for x in results[-1]])))
+        try:
+            with builder.nested() as scope:
+                sizes.assume(holds)
+                results.append(body())
+                if not all(isinstance(x, Tensor) for x in results[-1]):
+                    raise Refusal("a branch that gives anything but tensors is not supported")
+                bodies.append(builder.body(scope, relax.Tuple([x.expr for x in results[-1]])))
+        except (InputError, Impossible) as error:
+            if not isinstance(reason := error.__cause__ or error, Impossible):
+                raise
+            builder.require(1 - holds, str(reason))  # which leaves the other branch
+            return branch(int(body is otherwise), then, otherwise)
     patterns = []
     for a, b in zip(*results, strict=True):
         if a.dtype != b.dtype:
@@ -230,5 +238,6 @@ def _fields(value: Any, patterns: Sequence[Pattern]) -> list[Tensor]:
     whole, found = builder.bind(value), []
     for index, pattern in enumerate(patterns):
         field, shape = builder.bind(relax.TupleGetItem(whole, index)), _shape(pattern)
-        found.append(held(emit(builder.with_shape(field, shape)), shape))
+        ty = relax.TensorType(builder.shape(shape), field.ty.dtype)
+        found.append(Tensor(shape, str(field.ty.dtype.dtype), builder.cast(field, ty)))
     return found

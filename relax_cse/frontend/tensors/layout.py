@@ -45,8 +45,7 @@ def _moved(
     if is_foldable(shape, *operands):
         is_plain = all(each.is_constant for each in operands)
         return constant(fold(*(x.known if is_plain else elements(x) for x in operands)), dtype)
-    result = make()
-    return Tensor(tuple(shape), dtype, current().with_shape(result.expr, shape))
+    return held(make(), shape)
 
 
 def reshape(x: Tensor, shape: Sequence[Dim]) -> Tensor:
@@ -70,8 +69,8 @@ def reshape(x: Tensor, shape: Sequence[Dim]) -> Tensor:
         if are_products and sizes.product(shape) == x.size:
             return emit(relax.op.reshape(x.expr, spelt))
         # TVM must analyse the op's kernel to find that it is a view, and may fail on these sizes.
-        ty = relax.TensorType(spelt, x.dtype)
-        return emit(relax.call_pure_packed("vm.builtin.reshape", x.expr, spelt, ty_args=ty))
+        view = current().bind(relax.op.memory.view(x.expr, spelt))
+        return Tensor(tuple(shape), x.dtype, view)
 
     return _moved(shape, lambda a: a.reshape(shape), make, x)
 
@@ -230,6 +229,8 @@ def slice_range(size: Dim, start: Dim, end: Dim, step: Dim) -> tuple[Dim, Dim]:
     backwards = sizes.less(step, 0)
 
     def clamped(bound: Dim) -> Dim:
+        if isinstance(bound, int) and abs(bound) >= sizes.LARGEST:
+            return (size if bound > 0 else 0) - backwards
         from_end = sizes.maximum(bound + size, -backwards)
         return sizes.select(sizes.less(bound, 0), from_end, sizes.minimum(bound, size - backwards))
 

@@ -43,12 +43,14 @@ def from_torch(tensor: Any) -> Tensor:
 
 def _origin(node: Any) -> str:
     """The node's name, and where in the model it comes from."""
+    node = node.args[0] if node.target is operator.getitem else node
     modules = [path for path, _ in node.meta.get("nn_module_stack", {}).values() if path]
     return f"{modules[-1]}/{node.name}" if modules else str(node.name)
 
 
 def _label(node: Any) -> str:
-    """A primitive is named by the op that it was decomposed from."""
+    """A primitive is named by the op that it was decomposed from, and so is one of its results."""
+    node = node.args[0] if node.target is operator.getitem else node
     if not isinstance(node.target, torch._ops.OpOverload):
         return op_name(node.target)
     is_primitive = node.target.namespace == "prims"
@@ -139,15 +141,26 @@ class Importer:
 
     def _size(self, stated: Any, found: Dim) -> Dim:
         """A size that is no formula of known ones depends on data, and `found` then defines it."""
-        if isinstance(text := spelling(stated), int):
-            return text
+        text = spelling(stated)
+        size = text if isinstance(text, int) else self.symbols.get(text)
         try:
-            size: Dim = (
-                self.symbols[text] if text in self.symbols else formula(text, self.symbols.get)
-            )
+            size = formula(str(text), self.symbols.get) if size is None else size
         except Unreadable:
-            return self.symbols.setdefault(text, found)
-        return size
+            return self.symbols.setdefault(str(text), found)
+        return found if _parts_only_below_two(size, found) else size
+
+
+def _parts_only_below_two(stated: Dim, found: Dim) -> bool:
+    """torch takes each dynamic size to be at least 2, so it states 4 for `min(past + seq, 4)`."""
+    symbols = sizes.symbols(stated, found)
+    if stated == found or not all(map(current().is_from_inputs, (stated, found))):
+        return False
+
+    def at(number: int) -> list[int]:
+        return [sizes.evaluate(each, dict.fromkeys(symbols, number)) for each in (stated, found)]
+
+    parts = any(0 <= a != b for a, b in map(at, (0, 1)))
+    return parts and all(a == b for a, b in map(at, (2, 3, 17)))
 
 
 def _call(node: Any, args: Sequence[Any], options: dict[str, Any]) -> Any:

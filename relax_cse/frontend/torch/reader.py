@@ -25,6 +25,9 @@ from relax_cse.frontend.torch.registry import dtype_name, scalar_dtype
 def read(data: bytes, source: str, shapes: Mapping[str, Shape], is_strict: bool) -> tvm.IRModule:
     saved = archive.read(data, source)
     examples = user_inputs(saved.program)
+    names = ["_".join(map(str, path)) for path in saved.inputs if isinstance(path[0], str)]
+    if len({*names}) == len(examples):  # the graph's own are in lower case
+        examples = dict(zip(names, examples.values(), strict=True))
     with explained(f"torch cannot decompose {source}"):
         program, assumed = decomposed(saved.program)
     _check_pure(program, dict(zip(user_inputs(program), examples, strict=True)), source)

@@ -1,30 +1,29 @@
-"""If, Loop and Scan. A graph that is an attribute arrives as a function."""
+"""If, Loop and Scan."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from relax_cse.frontend.errors import NeedsNumber, Refusal
-from relax_cse.frontend.onnx.registry import Node, converts
+from relax_cse.frontend.onnx.registry import Node, Subgraph, converts
 from relax_cse.frontend.tensors import control, layout, sizes, values
 from relax_cse.frontend.tensors.control import Step
 from relax_cse.frontend.tensors.sizes import Dim
 from relax_cse.frontend.tensors.tensor import Tensor, constant, held
 
-Graph = Callable[..., list[Any]]
-
 
 @converts("If")
-def _if(condition: Tensor, *, then_branch: Graph, else_branch: Graph) -> tuple[Any, ...]:
-    return (*control.branch(values.truth(condition), then_branch, else_branch),)
+def _if(condition: Tensor, *, then_branch: Subgraph, else_branch: Subgraph) -> tuple[Any, ...]:
+    return (*control.branch(values.truth(condition), then_branch.run, else_branch.run),)
 
 
 @converts("Loop")
-def _loop(most: Any = None, starts: Any = None, *initial: Any, body: Graph) -> tuple[Any, ...]:
+def _loop(most: Any = None, starts: Any = None, *initial: Any, body: Subgraph) -> tuple[Any, ...]:
     count = sizes.LARGEST if most is None else sizes.maximum(values.integer(most), 0)
     kept = len(initial)
 
     def step(index: Dim, state: Sequence[Any]) -> Step:
-        goes_on, *results = body(constant(index, "int64"), constant(True), *state)
+        scalars = zip((constant(index, "int64"), constant(True)), body.ranks, strict=False)
+        goes_on, *results = body.run(*(layout.reshape(x, [1] * n) for x, n in scalars), *state)
         return Step(results[:kept], results[kept:], goes_on)
 
     if all(isinstance(each, Tensor) for each in initial):
@@ -45,7 +44,7 @@ def _loop(most: Any = None, starts: Any = None, *initial: Any, body: Graph) -> t
 @converts("Scan")
 def _scan(
     *inputs: Tensor,
-    body: Graph,
+    body: Subgraph,
     node: Node,
     num_scan_inputs: int,
     scan_input_axes: Sequence[int] | None = None,
@@ -66,7 +65,7 @@ def _scan(
     scanned = [held(x, (count, *x.shape[1:])) for x in scanned]
 
     def step(index: Dim, state: list[Tensor]) -> Step:
-        results = body(*state, *(layout.row(x, index) for x in scanned))
+        results = body.run(*state, *(layout.row(x, index) for x in scanned))
         return Step(results[:kept], results[kept:])
 
     state, outputs = control.loop(count, inputs[:kept], step)

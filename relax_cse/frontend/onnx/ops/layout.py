@@ -186,6 +186,8 @@ def _slice(
         for axis, start, end, step in zip(chosen, firsts, lasts, strides, strict=True):
             # Unlike Python, ONNX moves a start before the first element onto it, even backwards.
             start = sizes.select(sizes.less(step, 0), sizes.maximum(start, -x.shape[axis]), start)
+            if end in (2**31 - 1, 2**63 - 1):  # to ONNX Runtime, these are the end either way
+                end = sizes.select(sizes.less(step, 0), -sizes.LARGEST, sizes.LARGEST)
             result = layout.slice_axis(result, axis, start, end, step)
         return result
 

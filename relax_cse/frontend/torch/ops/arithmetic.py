@@ -9,6 +9,7 @@ from typing import Any
 from relax_cse.frontend.tensors import arithmetic, layers, layout
 from relax_cse.frontend.tensors.arithmetic import absolute, exp, expm1, isnan, maximum, where
 from relax_cse.frontend.tensors.layers import option
+from relax_cse.frontend.tensors.scalars import Real
 from relax_cse.frontend.tensors.tensor import Tensor, equal
 from relax_cse.frontend.torch.registry import cast, common_dtype, converts, working_dtype
 
@@ -62,7 +63,6 @@ _PROMOTING: dict[str, Callable[..., Tensor]] = {
     "logical_not": operator.invert,
     "logical_or": operator.or_,
     "logical_xor": operator.xor,
-    "mul": _multiply,
     "neg": operator.neg,
     "reciprocal": lambda x: 1 / x,
     "relu": lambda x: maximum(x, 0),
@@ -113,6 +113,17 @@ def _subtract_scaled(a: Any, b: Any, alpha: Any = 1, *, out: str) -> Tensor:
     return promoted(lambda a, b, alpha: a - b * alpha, a, b, alpha, out=out)
 
 
+def _factor(b: Any, out: str) -> Any:
+    """As a factor or a divisor, a tensor of no axes keeps its digits, as a number does."""
+    is_scalar = isinstance(b, Tensor) and b.ndim == 0 and working_dtype(out) != out
+    return Real(b.astype("float64")) if is_scalar else b
+
+
+@converts("mul.Tensor mul.Scalar prims.mul")
+def _times(a: Any, b: Any, *, out: str) -> Tensor:
+    return promoted(_multiply, a, _factor(b, out), out=out)
+
+
 @converts("div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode")
 def _divide(a: Any, b: Any, *, out: str, rounding_mode: str | None = None) -> Tensor:
     ways = {
@@ -120,7 +131,7 @@ def _divide(a: Any, b: Any, *, out: str, rounding_mode: str | None = None) -> Te
         "trunc": arithmetic.truncate_divide,
         "floor": arithmetic.floor_divide,
     }
-    return promoted(option("rounding_mode", rounding_mode, ways), a, b, out=out)
+    return promoted(option("rounding_mode", rounding_mode, ways), a, _factor(b, out), out=out)
 
 
 @converts("prims.div")
