@@ -166,7 +166,8 @@ def trials(name: str) -> Iterator[tuple[Any, ...]]:
             found = library(inputs)
             start = time.perf_counter()
             # The voice is random unless its noise is 0, which no generated input would make it.
-            given = inputs if name.startswith("piper") else None
+            # Each row of a generated batch would be half a minute of audio for whisper.
+            given = inputs if name.startswith(("piper", "whisper")) else None
             check = relax_cse.check_library(path, library.path, given)
             seconds = library.seconds, time.perf_counter() - start
             yield kind, seconds, check, files.error(found, wanted), reading(found).strip()

@@ -17,14 +17,18 @@ def is_rounding(
     wanted: Outcome,
     found: Outcome,
     tolerance: Tolerance,
+    is_near: bool,
 ) -> bool:
-    """Whether the source itself moves about as far when its inputs change in their last bits."""
+    """Whether the source itself moves about as far when its inputs change in their last bits.
+
+    An input of zeros has no such bits, and moves as ones would. That holds only for a result that
+    `is_near`, since it would excuse any fault at a jump, such as a wrong `sign(0)`.
+    """
     rng = np.random.default_rng(0)
 
     def nudged(x: Any) -> Any:
-        return np.asarray(
-            x * (1 + _NUDGES.get(x.dtype.name, 2.0**-18) * rng.standard_normal(x.shape)), x.dtype
-        )
+        noise = _NUDGES.get(x.dtype.name, 2.0**-18) * rng.standard_normal(x.shape)
+        return np.asarray(noise if is_near and not x.any() else x * (1 + noise), x.dtype)
 
     moved = source([nudged(x) if is_float(x) else x for x in arguments]).results
     results = dict(found.results)

@@ -154,11 +154,11 @@ class Check:
         if outcomes.difference(wanted, source(case.arguments), self.tolerance):
             reason = f"{self._source.name} differs from one run to the next"
             return finding((name, case), "inconclusive", reason)
+        loose = self.tolerance._replace(rtol=_LOOSE, atol=_LOOSE)
+        is_near = outcomes.difference(wanted, found, loose) is None
         if self.tolerance.follows_scale and leeway.is_rounding(
-            source, case.arguments, wanted, found, self.tolerance
+            source, case.arguments, wanted, found, self.tolerance, is_near
         ):
-            loose = self.tolerance._replace(rtol=_LOOSE, atol=_LOOSE)
-            is_near = outcomes.difference(wanted, found, loose) is None
             return wanted if is_near else wanted._replace(error="a difference due to rounding")
         if self._source.may_reorder_ties and self._is_generated:
             apart = leeway.without_ties(case.arguments)

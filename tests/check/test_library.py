@@ -6,9 +6,12 @@ import sys
 import numpy as np
 import onnx
 import pytest
+import tvm
 
 import relax_cse
 from relax_cse import check_library
+from relax_cse.backend import outcomes
+from relax_cse.check import leeway
 from relax_cse.frontend.onnx import reader  # noqa: F401  (registers the converters)
 from relax_cse.frontend.onnx.registry import CONVERTERS
 from relax_cse.frontend.tensors import arithmetic
@@ -135,3 +138,16 @@ def test_ties_are_no_difference_but_a_narrower_range_is():
     narrow = relax_cse.build(relax_cse.load(top(6)))
     assert check_library("m.pt2", narrow)
     assert "at most 6" in str(found := check_library(top(99), narrow)) and not found
+
+
+@pytest.mark.parametrize(("error", "is_near"), [(1e-3, True), (1.0, False)])
+def test_zeros_are_nudged_only_to_explain_a_small_difference(error, is_near):
+    def steep(arguments, error=0.0):
+        function = lambda x: tvm.runtime.tensor(1 + np.sign(x.numpy()) + np.float32(error))  # noqa: E731
+        return outcomes.call(function, arguments)
+
+    zeros = [np.zeros(8, "float32")]
+    tolerance = outcomes.Tolerance.given(None, None)
+    pair = steep(zeros), steep(zeros, 2 * error)
+    assert outcomes.difference(*pair, tolerance)
+    assert leeway.is_rounding(steep, zeros, *pair, tolerance, is_near) == is_near
