@@ -28,7 +28,8 @@ def test_missing_tvm_gives_it_too(monkeypatch):
 
 
 def test_the_command_matches_the_declared_dependencies():
-    required = [each for each in importlib.metadata.requires("relax-cse") if "apache" in each]
-    for requirement in map(Requirement, required):
+    declared = map(Requirement, importlib.metadata.requires("relax-cse"))
+    required = [each for each in declared if "apache" in each.name and not each.marker]
+    for requirement in required:
         assert any(Requirement(quoted) == requirement for quoted in MEND.split('"')[1::2])
     assert len(required) == 2
