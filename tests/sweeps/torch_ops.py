@@ -54,6 +54,8 @@ class _Calls(torch.nn.Module):
         self.has_ties = (
             op.name in ("kthvalue", "median", "topk") and not samples[0].input.is_floating_point()
         )
+        if op.name in ("argsort", "sort") and not samples[0].input.is_floating_point():
+            self.op = functools.partial(_stably, op.op)
         self.leaves, self.spec = pytree.tree_flatten([(s.input, s.args, s.kwargs) for s in samples])
         self.inputs = [x.contiguous().clone() for x in self.leaves if torch.is_tensor(x)]
 
@@ -65,6 +67,10 @@ class _Calls(torch.nn.Module):
         if self.has_ties:
             results = [pytree.tree_leaves(each)[0] for each in results]
         return tuple(x for x in pytree.tree_leaves(results) if x is not None)
+
+
+def _stably(sort, x, dim=-1, descending=False, stable=None):
+    return sort(x, dim=dim, descending=descending, stable=True)
 
 
 def _array(value):
