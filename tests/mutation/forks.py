@@ -14,7 +14,7 @@ class Outcome(NamedTuple):
     test: str
     failure: str | None  # a traceback, CRASH or TIMEOUT
     seconds: float
-    seen: list[int]  # the checks that came into play, if they were watched
+    seen: list[int]  # the mutants that came into play, if they were watched
 
 
 CRASH, TIMEOUT = "crash", "timeout"

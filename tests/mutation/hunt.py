@@ -1,44 +1,32 @@
-"""Looks for a test that passes with each check, and fails without it."""
+"""Looks for a test that passes on the source, and fails on a mutant."""
 
 import collections
 import re
 from typing import NamedTuple
 
 from tests.mutation import forks, mutants
-from tests.mutation.catalogue import TOP_LEVEL
 
-KILLED, SURVIVED, TIMEOUT, ERROR = "killed", "survived", "timeout", "error"
-_OWN_FAULT = re.compile(r"(?m)^(NameError|UnboundLocalError|SyntaxError): .*")
+KILLED, SURVIVED, TIMEOUT = "killed", "survived", "timeout"
 
 
 class Verdict(NamedTuple):
     status: str
     detail: str
-    killer: str | None = None
 
 
-def hunt(candidates, budget):
-    """Yields each check with its verdict. `candidates` maps it to the tests that may be tried.
-
-    No more are tried than take `budget` seconds when they pass.
-    """
-    checks = [*candidates]
-    items = [*dict.fromkeys(item for each in candidates.values() for item in each)]
-    baseline = _baseline(sorted(items, key=lambda item: item.nodeid), checks)
-    for index, check in enumerate(checks):
-        relevant = [
-            item
-            for item in candidates[check]
-            if item in baseline and (check.function == TOP_LEVEL or index in baseline[item].seen)
-        ]
-        yield check, _trial(check, _in_order(relevant, baseline), baseline, budget)
+def hunt(chosen, items, budget):
+    """Yields each mutant with its verdict. No more tests are tried than take `budget` seconds."""
+    baseline = _baseline(sorted(items, key=lambda item: item.nodeid), chosen)
+    for index, mutant in enumerate(chosen):
+        relevant = [item for item, outcome in baseline.items() if index in outcome.seen]
+        yield mutant, _trial(mutant, _in_order(relevant, baseline), baseline, budget)
 
 
-def _baseline(items, checks):
-    """The outcomes of the tests that pass with no check disabled."""
+def _baseline(items, chosen):
+    """The outcomes of the tests that pass with no mutant."""
     passed = {}
     while items:
-        outcomes = forks.run(items, lambda seen: mutants.watch(checks, seen), lambda _: 600)
+        outcomes = forks.run(items, lambda seen: mutants.watch(chosen, seen), lambda _: 600)
         for item, outcome in zip(items, outcomes, strict=False):
             if outcome.failure:
                 print(f"left out, as it fails with no mutant: {item.nodeid}")
@@ -58,7 +46,7 @@ def _in_order(items, baseline):
     return sorted(items, key=keys.get)
 
 
-def _trial(check, items, baseline, budget):
+def _trial(mutant, items, baseline, budget):
     chosen, spent = [], 0
     for item in items:
         if spent <= budget:
@@ -66,20 +54,14 @@ def _trial(check, items, baseline, budget):
             spent += baseline[item].seconds
     if not chosen:
         return Verdict(SURVIVED, "it comes into play in no test")
-    try:
-        *_, last = outcomes = forks.run(
-            chosen, lambda _: mutants.disable(check), lambda item: 10 + 10 * baseline[item].seconds
-        )
-    except ChildProcessError as error:
-        return Verdict(ERROR, _last_error(str(error)))
+    *_, last = outcomes = forks.run(
+        chosen, lambda _: mutants.apply(mutant), lambda item: 10 + 10 * baseline[item].seconds
+    )
     if not last.failure:
         return Verdict(SURVIVED, f"tried {len(chosen)} of the {len(items)} tests that reach it")
     if last.failure == forks.TIMEOUT:
         return Verdict(TIMEOUT, last.test)
-    if fault := _OWN_FAULT.search(last.failure):
-        return Verdict(ERROR, fault[0])
-    detail = f"{last.test} (try {len(outcomes)}): {_last_error(last.failure)}"
-    return Verdict(KILLED, detail, last.test)
+    return Verdict(KILLED, f"{last.test} (try {len(outcomes)}): {_last_error(last.failure)}")
 
 
 def _last_error(failure):

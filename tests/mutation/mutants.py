@@ -1,4 +1,4 @@
-"""Finds a check in the source, and swaps the code around it in memory."""
+"""Finds the conditions in the source, and takes one out of the running code."""
 
 import ast
 import collections
@@ -7,66 +7,98 @@ import copy
 import functools
 import gc
 import importlib
-import inspect
-import operator
-import re
+import pathlib
 import types
+from typing import NamedTuple
 
-from tests.mutation.catalogue import TOP_LEVEL
+import relax_cse
 
-# For the usual replacements, the values that they would change.
-_MATTERS = {
-    "True": operator.not_,
-    "None": lambda value: value is not None,
-    **dict.fromkeys(["False", "0", "()", "[]", "set()"], bool),
-}
+PACKAGE = pathlib.Path(relax_cse.__file__).parent
 
 
-class Stale(Exception):
-    """An entry of the catalogue does not fit the source."""
+class Mutant(NamedTuple):
+    """A function in which one condition always has one value."""
+
+    path: pathlib.Path
+    function: ast.FunctionDef
+    condition: ast.expr
+    value: bool
+
+    def __str__(self):
+        place = f"{self.path.relative_to(PACKAGE)}:{self.condition.lineno} {self.function.name}"
+        return f"{place}: {ast.unparse(self.condition)} -> {self.value}"
 
 
-def validate(check):
-    """Raises `Stale` unless `check` is found just once, and what disables it is Python."""
-    _replacement(check)
+def within(path):
+    tree = ast.parse(path.read_text())
+    members = (
+        getattr(node, "body", []) if type(node) is ast.ClassDef else [node] for node in tree.body
+    )
+    return [
+        Mutant(path, function, *found)
+        for group in members
+        for function in group
+        if type(function) is ast.FunctionDef
+        for found in conditions(function)
+    ]
 
 
-def disable(check):
+def conditions(function):
+    """Each condition, and the value at which it no longer holds anything back."""
+    found = {}
+    for node in ast.walk(function):
+        if isinstance(node, ast.BoolOp):
+            found |= dict.fromkeys(node.values, isinstance(node.op, ast.And))
+        elif isinstance(node, ast.If | ast.IfExp):
+            found[node.test] = not _bails_out(node)
+        elif isinstance(node, ast.comprehension):
+            found |= dict.fromkeys(node.ifs, True)
+    return sorted(filter(_is_test, found.items()), key=lambda e: (e[0].lineno, e[0].col_offset))
+
+
+def _bails_out(branch):
+    if isinstance(branch, ast.IfExp):
+        return isinstance(branch.body, ast.Constant) and not branch.body.value
+    return isinstance(branch.body[-1], ast.Return | ast.Continue | ast.Break | ast.Raise)
+
+
+def _is_test(entry):
+    """As opposed to a default, as in `names or ()`, or to what binds a name."""
+    condition = entry[0]
+    if any(isinstance(node, ast.NamedExpr) for node in ast.walk(condition)):
+        return False
+    return isinstance(condition, ast.Compare | ast.UnaryOp | ast.Call | ast.Name | ast.Attribute)
+
+
+def apply(mutant):
     """Make the mutant this process's code, for good."""
-    statement, node = _locate(check)
-    code = _compile(check.module, statement, [(node, lambda _: _replacement(check))])
-    if check.function == TOP_LEVEL:
-        exec(code, vars(_module(check.module)))
-    else:
-        _install(check.module, check.function, code)
+    _install(mutant.path, mutant.function, {mutant.condition: lambda _: ast.Constant(mutant.value)})
 
 
-def watch(checks, seen):
-    """Have each check add itself to `seen` whenever disabling it could have made a difference."""
+def watch(mutants, seen):
+    """Have each mutant add its index to `seen` whenever it would have made a difference."""
 
-    def probe(index, value=None):
-        matters = _MATTERS.get(checks[index].new)
+    def probe(index, value):
         with contextlib.suppress(ValueError):  # a scalar expression of TVM's has no truth value
-            if matters and not matters(value):
+            if bool(value) == mutants[index].value:
                 return value
         seen.add(index)
         return value
 
     def probed(index, node):
-        name, number = ast.Name("_probe", ast.Load()), ast.Constant(index)
-        if isinstance(node, ast.stmt):
-            return [ast.Expr(ast.Call(name, [number], [])), node]
-        return ast.Call(name, [number, node], [])
+        return ast.Call(ast.Name("_probe", ast.Load()), [ast.Constant(index), node], [])
 
-    edits = collections.defaultdict(list)
-    for index, check in enumerate(checks):
-        if check.function != TOP_LEVEL:
-            edits[check.module, check.function].append(
-                (_locate(check)[1], functools.partial(probed, index))
-            )
-    for (module, function), changes in edits.items():
-        _module(module)._probe = probe
-        _install(module, function, _compile(module, _definitions(module)[function][0], changes))
+    changes = collections.defaultdict(dict)
+    for index, (path, function, condition, _) in enumerate(mutants):
+        changes[path, function][condition] = functools.partial(probed, index)
+    for (path, function), own in changes.items():
+        module_of(path)._probe = probe
+        _install(path, function, own)
+
+
+def module_of(path):
+    parts = path.relative_to(PACKAGE.parent).with_suffix("").parts
+    return importlib.import_module(".".join(parts).removesuffix(".__init__"))
 
 
 @functools.cache
@@ -80,99 +112,20 @@ def live_functions():
     return found
 
 
-def _module(name):
-    return importlib.import_module(f"relax_cse.{name}")
-
-
-@functools.cache
-def _definitions(module):
-    """The statements under each name that an entry may give."""
-    found = collections.defaultdict(list)
-    for node in ast.parse(inspect.getsource(_module(module))).body:
-        if isinstance(node, ast.ClassDef):
-            for member in node.body:
-                if isinstance(member, ast.FunctionDef):
-                    found[f"{node.name}.{member.name}"].append(member)
-        else:
-            found[node.name if isinstance(node, ast.FunctionDef) else TOP_LEVEL].append(node)
-    return dict(found)
-
-
-@functools.cache
-def _spellings(statement, cls):
-    return [
-        (node, ast.unparse(node))
-        for node in ast.walk(statement)
-        if type(node) is cls and not isinstance(getattr(node, "ctx", None), ast.Store)
-    ]
-
-
-@functools.cache
-def _locate(check):
-    """The definition that holds the check, and the check's own node."""
-    try:
-        statements = _definitions(check.module)[check.function]
-    except (ImportError, KeyError):
-        raise Stale("there is no such function") from None
-    wanted = _parse(check.old)
-    if isinstance(wanted, ast.expr) and isinstance(_parse(check.new), ast.stmt):
-        wanted = ast.Expr(wanted)
-    pattern = re.compile(".*".join(map(re.escape, ast.unparse(wanted).split("..."))), re.DOTALL)
-    matches = {
-        node: statement
-        for statement in statements
-        for node, text in _spellings(statement, type(wanted))
-        if pattern.fullmatch(text)
-    }
-    innermost = [node for node in matches if len(matches.keys() & ast.walk(node)) == 1]
-    innermost.sort(key=lambda node: (node.lineno, node.col_offset))
-    chosen = innermost[check.occurrence - 1 : check.occurrence] if check.occurrence else innermost
-    if len(chosen) != 1:
-        raise Stale(f"it occurs {len(innermost)} times")
-    return matches[chosen[0]], chosen[0]
-
-
-def _replacement(check):
-    new = _parse(check.new)
-    if isinstance(new, ast.stmt) != isinstance(_locate(check)[1], ast.stmt):
-        raise Stale("an expression cannot replace a statement")
-    return new
-
-
-def _parse(source):
-    try:
-        (node,) = ast.parse(source).body
-    except (SyntaxError, ValueError):
-        raise Stale(f"`{source}` is not one expression or statement") from None
-    return node.value if isinstance(node, ast.Expr) else node
-
-
-def _compile(module, statement, changes):
-    """`changes` pairs nodes of `statement` with functions that give their replacements."""
+def _install(path, function, changes):
+    """`changes` maps nodes of `function` to functions that give their replacements."""
     copies = {}
-    tree = copy.deepcopy(statement, copies)
+    tree = copy.deepcopy(function, copies)
+    changes = {copies[id(node)]: change for node, change in changes.items()}
 
     class Editor(ast.NodeTransformer):
         def visit(self, node):
-            result = self.generic_visit(node)
-            for target, change in changes:
-                if copies[id(target)] is node:
-                    result = change(result)
-            return result
+            return changes.get(node, lambda same: same)(self.generic_visit(node))
 
-    body = [Editor().visit(tree)]
-    if isinstance(tree, ast.FunctionDef):  # in a class, a call of `super` finds its cell
-        body = [holder := ast.parse("class Holder: pass").body[0]]
-        holder.body = [tree]
-    tree = ast.fix_missing_locations(ast.Module(body, []))
-    return compile(tree, _module(module).__file__, "exec")
-
-
-def _install(module, function, code):
-    for name in "Holder", function.rpartition(".")[2]:
+    holder = ast.parse("class Holder: pass")  # in a class, a call of `super` finds its cell
+    holder.body[0].body = [Editor().visit(tree)]
+    code = compile(ast.fix_missing_locations(holder), str(path), "exec")
+    for name in "Holder", function.name:
         (code,) = (each for each in code.co_consts if getattr(each, "co_name", None) == name)
-    targets = live_functions()[code.co_filename, code.co_firstlineno, code.co_name]
-    if not targets:
-        raise Stale(f"{module}.{function} is not loaded")
-    for target in targets:
+    for target in live_functions()[code.co_filename, code.co_firstlineno, code.co_name]:
         target.__code__ = code

@@ -1,54 +1,41 @@
-"""The catalogue fits the source, and the tool tells a kill from what is none."""
+"""The tool tells a kill from what is none, and no scope rule can go unnoticed."""
 
+import ast
 import multiprocessing
-import pathlib
 import re
 import sys
 
-from tests.mutation import catalogue, mutants
+from tests.mutation import mutants
 from tests.mutation.__main__ import main
 
-TESTS = pathlib.Path(__file__).parents[1]
+
+def test_a_condition_gets_the_value_at_which_it_holds_nothing_back():
+    source = """def f(a, b):
+        if a < 0 or not b:
+            return None
+        if is_odd(a):
+            b = [x for x in b or () if x > a]
+        return None if a == 1 else b and is_even(a)
+    """
+    found = mutants.conditions(ast.parse(source).body[0])
+    assert [f"{ast.unparse(node)}: {value}" for node, value in found] == [
+        *("a < 0: False", "not b: False", "is_odd(a): True", "b: False", "x > a: True"),
+        *("a == 1: False", "b: True", "is_even(a): True"),
+    ]
 
 
-def test_every_entry_applies_to_the_source():
-    checks, stale = catalogue.read(), []
-    for check in checks:
-        try:
-            mutants.validate(check)
-        except mutants.Stale as error:
-            stale.append(f"{check}: {error}")
-        path, _, name = (check.tests or "").partition("::")
-        if path and f"def {name.partition('[')[0]}" not in (TESTS / path).read_text():
-            stale.append(f"{check}: there is no test {check.tests}")
-    assert not stale, "\n".join(stale)
-    assert len({*map(str, checks)}) == len(checks) > 0
-
-
-SAMPLE = """
-[ir.scoped_table] @ ir/test_scoped_table.py
-ScopedTable.leave
-    self._shadowed.pop() -> {}
-    self._shadowed.pop() -> self._shadowed.pop(-1)
-    self._shadowed.pop() -> misspelt
-    self._shadowed.clear() -> None
-"""
-
-
-def test_only_a_harmful_mutant_counts_as_killed(tmp_path, capfd):
-    (sample := tmp_path / "sample.txt").write_text(SAMPLE)
+def verdicts(capfd, *arguments):
     # A fork spares importing TVM again.
     command = multiprocessing.get_context("fork").Process(
-        target=lambda: sys.exit(main(["-v", "--catalogue", str(sample)]))
+        target=lambda: sys.exit(main(["-v", *arguments]))
     )
     command.start()
     command.join()
-    lines = re.findall(r"(?m)^(\w+) .* -> (.*)", capfd.readouterr().out)
-    verdicts = {new: status for status, new in lines}
-    assert verdicts == {
-        "{}": "killed",
-        "self._shadowed.pop(-1)": "survived",
-        "misspelt": "error",
-        "None": "error",
-    }
-    assert command.exitcode == 1
+    return command.exitcode, {*re.findall(r"(?m)^(\w+) +\S+\.py:", capfd.readouterr().out)}
+
+
+def test_only_a_test_that_goes_red_kills(capfd):
+    place = "analysis/constants.py"
+    assert verdicts(capfd, place, "--tests", "tests/ir") == (1, {"survived"})
+    status, found = verdicts(capfd, place, "--tests", "tests/passes/test_cse_equality.py", "-v")
+    assert "killed" in found and status == (found != {"killed"})
