@@ -14,7 +14,7 @@ from pathlib import Path
 
 from benchmarks import files, zoo
 from benchmarks.measure import header, row
-from relax_cse.backend.isolation import ChildError, isolated
+from relax_cse.support.isolation import ChildError, isolated
 
 NO_FILE = "no file"  # torch cannot export it, or the file's own runtime fails at those sizes
 

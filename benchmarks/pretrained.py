@@ -24,7 +24,7 @@ import transformers
 import relax_cse
 from benchmarks import files, zoo
 from benchmarks.measure import header, row
-from relax_cse.backend.isolation import isolated
+from relax_cse.support.isolation import isolated
 
 VOICE = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 PHONEMES = "ðə wˈɛðɚ ɪz vˈɛɹi nˈaɪs tədˈeɪ."  # noqa: RUF001  (The weather is very nice today.)

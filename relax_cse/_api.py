@@ -1,17 +1,16 @@
 """The public names. Importing this loads TVM, and registers the passes and the pipeline with it."""
 
 from relax_cse import _versions  # noqa: F401  (checks TVM before anything relies on it)
-from relax_cse.analysis.facts import declare
-from relax_cse.analysis.reasons import Reason
 from relax_cse.backend.build import build
 from relax_cse.backend.build_report import BuildReport
-from relax_cse.backend.equivalence import Comparison, check_equivalent
+from relax_cse.check.equivalence import Comparison, check_equivalent
 from relax_cse.check.library import check_library
 from relax_cse.frontend.loading import load
 from relax_cse.ir.read import MAX_NESTING
+from relax_cse.ops.facts import declare
+from relax_cse.ops.reasons import Reason
 from relax_cse.passes.cse import EliminateCommonSubexpr
 from relax_cse.passes.dead_code import EliminateDeadCode
-from relax_cse.passes.decisions import Decision, record_decisions
 from relax_cse.passes.definitions import MergeDefinitions
 from relax_cse.passes.folding import FoldConstants
 from relax_cse.passes.fusion import FuseEpilogues
@@ -25,6 +24,7 @@ from relax_cse.pipeline.optimize import Optimize, optimize
 from relax_cse.pipeline.recorder import ReportCollector
 from relax_cse.pipeline.report import Report
 from relax_cse.pipeline.verify import Limits
+from relax_cse.rewrite.decisions import Decision, record_decisions
 from relax_cse.runtime.model import Model
 
 __all__ = [

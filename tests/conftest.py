@@ -1,6 +1,6 @@
 import pytest
 
-from relax_cse.analysis import facts
+from relax_cse.ops import facts
 
 pytest.register_assert_rewrite("tests.support.script")
 

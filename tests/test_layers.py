@@ -16,7 +16,9 @@ ROOT = pathlib.Path(__file__).parent.parent
 LAYERS = [
     "support",
     "ir",
+    "ops",
     "analysis",
+    "rewrite",
     "passes",
     "pipeline",
     "frontend",
@@ -101,7 +103,7 @@ def test_lists_of_ops_are_in_the_table_of_facts():
 
     listing = {name for name, nodes in NODES.items() if any(len(ops(n)) > 3 for n in nodes)}
     listing -= {name for name in listing if layer(name) == "frontend"}  # torch's share their names
-    assert listing == {"relax_cse.analysis.facts.table"}
+    assert listing == {"relax_cse.ops.table"}
 
 
 def readers(pattern):

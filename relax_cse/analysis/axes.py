@@ -7,9 +7,9 @@ import tvm
 import tvm_ffi
 
 from relax_cse.analysis import types
-from relax_cse.analysis.facts import Axes, facts_of
 from relax_cse.ir.ffi import items
 from relax_cse.ir.graph import TUPLE, Node
+from relax_cse.ops.facts import Axes, facts_of
 
 Source = Callable[[Node], Node]
 

@@ -5,11 +5,11 @@ from collections.abc import Iterable
 import tvm
 from tvm import relax
 
-from relax_cse.ir import trampoline
 from relax_cse.ir.ffi import collect
 from relax_cse.ir.graph import Node
 from relax_cse.ir.program import Program
-from relax_cse.ir.trampoline import Recursive
+from relax_cse.support import trampoline
+from relax_cse.support.trampoline import Recursive
 
 
 def name_of(mention: Node) -> str:

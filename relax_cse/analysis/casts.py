@@ -6,10 +6,10 @@ from typing import Any
 from tvm import relax
 
 from relax_cse.analysis import types
-from relax_cse.analysis.facts.table import CONVENTIONS
 from relax_cse.ir.ffi import handle
 from relax_cse.ir.graph import CALL, FIELD, IF, LITERAL, Node
 from relax_cse.ir.symbols import Mentions
+from relax_cse.ops.table import CONVENTIONS
 
 
 def match(

@@ -7,13 +7,13 @@ from tvm import relax, tirx
 
 from relax_cse.analysis import constants, types
 from relax_cse.analysis.cost import size_in_bytes
-from relax_cse.analysis.facts import facts_of, lookup
 from relax_cse.analysis.hazards import Hazard, hazards
 from relax_cse.analysis.kernels import kernel_may_trap
 from relax_cse.analysis.module import Analysis
-from relax_cse.analysis.reasons import Obstacle, Reason
 from relax_cse.ir.ffi import type_leaves
 from relax_cse.ir.graph import CALL, FIELD, LITERAL, TUPLE, Graph, Node
+from relax_cse.ops.facts import facts_of, lookup
+from relax_cse.ops.reasons import Obstacle, Reason
 
 _SCALARS = (tirx.IntImm, tirx.FloatImm, tvm.ir.StringImm)
 

@@ -11,12 +11,12 @@ import tvm_ffi
 from tvm import relax, tirx
 
 from relax_cse.analysis import types
-from relax_cse.analysis.calls import Calls
-from relax_cse.analysis.facts import Work, facts_of, lookup
-from relax_cse.ir import trampoline
+from relax_cse.analysis.effects.calls import Calls
 from relax_cse.ir.ffi import items
 from relax_cse.ir.graph import CALL, TUPLE, Node
-from relax_cse.ir.trampoline import Recursive
+from relax_cse.ops.facts import Work, facts_of, lookup
+from relax_cse.support import trampoline
+from relax_cse.support.trampoline import Recursive
 
 NOMINAL_SIZE = 128
 """What estimates take a symbolic size to be."""

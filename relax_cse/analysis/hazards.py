@@ -6,8 +6,8 @@ import numpy as np
 from tvm import relax
 
 from relax_cse.analysis import axes, types
-from relax_cse.analysis.facts import facts_of
 from relax_cse.ir.graph import TUPLE, Node
+from relax_cse.ops.facts import facts_of
 
 
 class Hazard(NamedTuple):

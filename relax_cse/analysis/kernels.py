@@ -8,9 +8,9 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
-from relax_cse.analysis.facts import Facts, lookup, pick
-from relax_cse.analysis.reasons import Reason
 from relax_cse.ir.ffi import collect, handle, items, op_name
+from relax_cse.ops.facts import Facts, lookup, pick
+from relax_cse.ops.reasons import Reason
 
 _PURE = 1  # the highest TCallEffectKind whose result depends on the arguments alone
 

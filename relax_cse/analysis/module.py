@@ -9,8 +9,8 @@ from collections.abc import Iterator
 import tvm
 
 from relax_cse.analysis.cost import Costs
-from relax_cse.analysis.effects import Effects
-from relax_cse.analysis.liveness import Liveness
+from relax_cse.analysis.effects.effects import Effects
+from relax_cse.analysis.effects.liveness import Liveness
 from relax_cse.ir.ffi import handle
 from relax_cse.ir.program import Program, functions_of
 

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from relax_cse.analysis import constants, types
-from relax_cse.analysis.effects import Effects
-from relax_cse.analysis.facts import facts_of
+from relax_cse.analysis.effects.effects import Effects
 from relax_cse.ir.graph import Node
+from relax_cse.ops.facts import facts_of
 
 _MAX_STEPS = 8  # back along ops that spread a value, which keeps the cost linear
 

@@ -12,10 +12,10 @@ from relax_cse.backend import description, targets
 from relax_cse.backend.build_report import BuildReport
 from relax_cse.backend.fallbacks import without_failing_schedules
 from relax_cse.backend.lowering import as_kernels, from_kernels, lower
-from relax_cse.backend.scheduling import schedule_kernel
+from relax_cse.backend.schedule.scheduling import schedule_kernel
 from relax_cse.ir.program import Program, paused_collector
-from relax_cse.passes.arguments import flag
 from relax_cse.pipeline.well_formed import complaint
+from relax_cse.support.arguments import flag
 from relax_cse.support.streams import without_lines
 
 PIPELINE = "relax_cse"

@@ -9,24 +9,17 @@ from tvm.relax import transform
 from tvm.target import Target
 
 from relax_cse.analysis import types
-from relax_cse.analysis.calls import needs_kernel
-from relax_cse.backend import (
-    closures,
-    fallbacks,
-    kernel_fusion,
-    narrow,
-    sums,
-    targets,
-    transposes,
-    workarounds,
-)
+from relax_cse.analysis.effects.calls import needs_kernel
+from relax_cse.backend import fallbacks, targets
 from relax_cse.backend.build_report import BuildReport, failure
-from relax_cse.backend.isolation import ChildError, isolated
-from relax_cse.backend.scheduling import is_scalar_function, schedule_kernels
+from relax_cse.backend.graph import closures, kernel_fusion, narrow, transposes, workarounds
+from relax_cse.backend.schedule import sums
+from relax_cse.backend.schedule.scheduling import is_scalar_function, schedule_kernels
 from relax_cse.ir import blocks
 from relax_cse.ir.ffi import op_name
-from relax_cse.passes.tvm_lock import BUILDING
 from relax_cse.pipeline.optimize import Optimize
+from relax_cse.support.isolation import ChildError, isolated
+from relax_cse.support.tvm_lock import BUILDING
 
 _TIMEOUT = 3600.0
 

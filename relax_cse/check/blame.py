@@ -7,9 +7,9 @@ import numpy as np
 import tvm
 from tvm import relax
 
-from relax_cse.backend import outcomes
 from relax_cse.backend.build import build
-from relax_cse.backend.outcomes import Tolerance
+from relax_cse.check import outcomes
+from relax_cse.check.outcomes import Tolerance
 from relax_cse.check.references import Reference
 from relax_cse.frontend import loading, signature
 from relax_cse.frontend.loading import File

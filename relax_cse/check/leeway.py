@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from relax_cse.backend import outcomes
-from relax_cse.backend.outcomes import Outcome, Tolerance, is_float
+from relax_cse.check import outcomes
+from relax_cse.check.outcomes import Outcome, Tolerance, is_float
 
 _NUDGES = {"float16": 2.0**-9, "bfloat16": 2.0**-6}  # relative. A wider float has 2**-18.
 

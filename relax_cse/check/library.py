@@ -12,15 +12,13 @@ from typing import Any
 import tvm
 from tvm import relax, tirx
 
-from relax_cse.backend import description, evidence, outcomes
-from relax_cse.backend.equivalence import Comparison, check_numbers, finding, summary
-from relax_cse.backend.inputs import Case, Plan, UnknownTypeError, is_enough, plans
-from relax_cse.backend.isolation import ChildError, isolated
-from relax_cse.backend.outcomes import Outcome, Tolerance, Words
-from relax_cse.check import blame, leeway
+from relax_cse.backend import description
+from relax_cse.check import blame, evidence, leeway, outcomes
+from relax_cse.check.equivalence import Comparison, check_numbers, finding, summary
+from relax_cse.check.inputs import Case, Plan, UnknownTypeError, is_enough, plans
+from relax_cse.check.outcomes import Outcome, Tolerance, Words
 from relax_cse.check.references import reference
 from relax_cse.frontend import loading
-from relax_cse.frontend.errors import InputError, cause
 from relax_cse.frontend.loading import File
 from relax_cse.frontend.shapes import Shape
 from relax_cse.ir.ffi import collect
@@ -28,6 +26,8 @@ from relax_cse.ir.program import entry_points
 from relax_cse.runtime import threads
 from relax_cse.runtime.library import Library, Source, opened
 from relax_cse.runtime.model import checked
+from relax_cse.support.errors import InputError, cause
+from relax_cse.support.isolation import ChildError, isolated
 from relax_cse.support.streams import silence
 
 _OUT_OF_RANGE = re.compile("was exported|has decomposed")

@@ -11,13 +11,13 @@ import tvm
 from tvm import relax
 from tvm.target import Target
 
-from relax_cse.backend import outcomes
 from relax_cse.backend.build import build
-from relax_cse.backend.isolation import describe
-from relax_cse.backend.outcomes import Outcome
-from relax_cse.frontend.errors import cause
+from relax_cse.check import outcomes
+from relax_cse.check.outcomes import Outcome
 from relax_cse.frontend.loading import File
 from relax_cse.frontend.tensors.tensor import numpy_dtype
+from relax_cse.support.errors import cause
+from relax_cse.support.isolation import describe
 
 # Ops to which a NaN or an infinity means nothing definite. Runtimes often drop them there.
 _UNDEFINED_ON_NAN = re.compile(

@@ -9,11 +9,11 @@ import tvm
 from tvm import relax
 
 from relax_cse.backend import description, targets
-from relax_cse.backend.inputs import UnknownTypeError, generate
-from relax_cse.backend.isolation import ChildError, isolated
-from relax_cse.cli import tables
+from relax_cse.check.inputs import UnknownTypeError, generate
 from relax_cse.cli.errors import InputError
-from relax_cse.cli.terminal import Terminal
+from relax_cse.cli.render import tables
+from relax_cse.cli.render.terminal import Terminal
+from relax_cse.support.isolation import ChildError, isolated
 
 _SECONDS = 0.5  # for each build, or else for `_LEAST_RUNS`
 _LEAST_RUNS = 3

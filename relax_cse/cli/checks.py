@@ -8,16 +8,16 @@ import tvm
 from relax_cse.analysis.module import analyse
 from relax_cse.backend import description
 from relax_cse.backend.build import build
-from relax_cse.backend.equivalence import Comparison, Modules
-from relax_cse.backend.outcomes import Tolerance
+from relax_cse.check.equivalence import Comparison, Modules
 from relax_cse.check.library import Check
+from relax_cse.check.outcomes import Tolerance
 from relax_cse.cli.errors import BAD_INPUT, DIFFERENT, DONE
-from relax_cse.cli.terminal import Terminal
-from relax_cse.frontend.errors import explained
+from relax_cse.cli.render.terminal import Terminal
 from relax_cse.frontend.loading import File
 from relax_cse.pipeline import census
 from relax_cse.runtime.library import Library, opened
 from relax_cse.runtime.model import checked
+from relax_cse.support.errors import explained
 
 Arrays = dict[str, Any] | None
 Finding = tuple[int, dict[str, Any]]

@@ -14,16 +14,17 @@ from relax_cse.backend.description import Port
 from relax_cse.backend.lowering import obstacle
 from relax_cse.backend.targets import has_cuda_device, why_no_gpu
 from relax_cse.check.library import source_of
-from relax_cse.cli import bench, catalogue, checks, files, models, page, script, tables
+from relax_cse.cli import bench, catalogue, checks, files, models, script
 from relax_cse.cli.errors import DONE, InputError
-from relax_cse.cli.terminal import Terminal
-from relax_cse.frontend.errors import explained
+from relax_cse.cli.render import page, tables
+from relax_cse.cli.render.terminal import Terminal
 from relax_cse.frontend.loading import File, read
 from relax_cse.ir.program import Program, functions_of, is_public
 from relax_cse.pipeline import census
 from relax_cse.pipeline.report import Report, amount
 from relax_cse.runtime.library import Library, opened
 from relax_cse.runtime.model import Model
+from relax_cse.support.errors import explained
 
 
 def optimize(options: Namespace, terminal: Terminal) -> int:

@@ -1,5 +1,5 @@
 """How the command ends."""
 
-from relax_cse.frontend.errors import InputError as InputError
+from relax_cse.support.errors import InputError as InputError
 
 DONE, DIFFERENT, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from relax_cse.cli.supervisor import announce
-from relax_cse.frontend.errors import InputError, explained
+from relax_cse.support.errors import InputError, explained
 
 
 class Abandoned(InputError):

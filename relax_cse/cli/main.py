@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from relax_cse.cli.errors import BAD_INPUT, INTERRUPTED, InputError
 from relax_cse.cli.parser import make_parser
 from relax_cse.cli.supervisor import supervised
-from relax_cse.frontend.errors import cause
+from relax_cse.support.errors import cause
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -17,7 +17,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(options: argparse.Namespace) -> int:
-    from relax_cse.cli.terminal import Terminal  # `--help` does not wait for rich either
+    from relax_cse.cli.render.terminal import Terminal  # `--help` does not wait for rich either
 
     with Terminal(options.debug) as terminal:
         try:

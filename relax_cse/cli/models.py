@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import tvm
 
-from relax_cse.frontend.errors import explained
 from relax_cse.frontend.loading import File, read
 from relax_cse.frontend.shapes import Shape
 from relax_cse.runtime.library import SUFFIXES
+from relax_cse.support.errors import explained
 
 
 def label(name: str) -> str:

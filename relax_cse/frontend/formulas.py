@@ -5,8 +5,8 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from relax_cse.frontend.errors import Refusal
 from relax_cse.frontend.tensors.scalars import OPERATIONS
+from relax_cse.support.errors import Refusal
 
 _OPERATORS = {
     ast.Add: "add",

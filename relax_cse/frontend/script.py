@@ -14,7 +14,7 @@ from typing import Any
 import tvm
 from tvm import relax
 
-from relax_cse.frontend.errors import InputError, cause
+from relax_cse.support.errors import InputError, cause
 
 # TVM prints its imports as comments, and people often leave them out.
 IMPORTS = """\

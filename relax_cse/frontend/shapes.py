@@ -9,8 +9,8 @@ import tvm
 from tvm import relax
 
 from relax_cse.analysis import types
-from relax_cse.frontend.errors import InputError, explained
 from relax_cse.ir.program import entry_points
+from relax_cse.support.errors import InputError, explained
 
 Shape = tuple[int, ...]
 

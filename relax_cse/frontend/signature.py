@@ -9,7 +9,6 @@ from typing import Any
 import tvm
 from tvm import relax
 
-from relax_cse.frontend.errors import InputError, NeedsNumber, cause
 from relax_cse.frontend.formulas import Unreadable, formula
 from relax_cse.frontend.tensors import sizes
 from relax_cse.frontend.tensors.builder import current
@@ -17,6 +16,7 @@ from relax_cse.frontend.tensors.sizes import Dim, Size
 from relax_cse.frontend.tensors.tensor import Tensor, compute
 from relax_cse.ir.ffi import handle
 from relax_cse.ir.program import INPUT_NAMES, OUTPUT_NAMES, SIZE_RANGES
+from relax_cse.support.errors import InputError, NeedsNumber, cause
 
 _places: contextvars.ContextVar[dict[str, str] | None] = contextvars.ContextVar(
     "places", default=None

@@ -10,10 +10,10 @@ import tvm
 import tvm_ffi
 from tvm import relax
 
-from relax_cse.ir import trampoline
 from relax_cse.ir.ffi import collect, handle, set_type
-from relax_cse.ir.trampoline import Recursive
 from relax_cse.ir.walk import MATCHED
+from relax_cse.support import trampoline
+from relax_cse.support.trampoline import Recursive
 
 
 def relax_functions(mod: tvm.IRModule) -> list[tuple[Any, relax.Function]]:

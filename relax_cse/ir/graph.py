@@ -17,8 +17,8 @@ import tvm
 from tvm import relax
 
 from relax_cse.ir.ffi import handle
-from relax_cse.ir.scoped_table import ScopedTable
 from relax_cse.ir.type_graph import Known, definable_symbols
+from relax_cse.support.scoped_table import ScopedTable
 
 T = TypeVar("T")
 

@@ -5,7 +5,6 @@ from typing import Any
 import tvm
 from tvm import relax
 
-from relax_cse.ir import trampoline
 from relax_cse.ir.ffi import array_item, array_size, handle, items
 from relax_cse.ir.graph import (
     ALIAS,
@@ -26,8 +25,9 @@ from relax_cse.ir.graph import (
     Node,
     Scope,
 )
-from relax_cse.ir.trampoline import Recursive
 from relax_cse.ir.walk import MATCHED
+from relax_cse.support import trampoline
+from relax_cse.support.trampoline import Recursive
 
 MAX_NESTING = 512
 """How deep ifs, local functions and inline tuples may nest. TVM itself crashes from about 700."""

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Hashable, Iterator, Sequence
 
 from relax_cse.ir.graph import Graph, Node
-from relax_cse.ir.scoped_table import ScopedTable
 from relax_cse.ir.symbols import Mentions, may_occur_in_types
+from relax_cse.support.scoped_table import ScopedTable
 
 # These attributes mark a function as a pattern that fusion or another compiler has matched.
 MATCHED = ("Primitive", "Composite", "Codegen")

@@ -16,18 +16,18 @@ from collections.abc import Callable, Hashable, Iterable
 import tvm
 import tvm_ffi
 
-from relax_cse.analysis.effects import Effects, is_recomputed
-from relax_cse.analysis.reasons import Obstacle, Reason
-from relax_cse.analysis.twins import Fit, Twins
-from relax_cse.analysis.values import Values
+from relax_cse.analysis.effects.effects import Effects, is_recomputed
+from relax_cse.analysis.numbering.classes import Fit, Twins
+from relax_cse.analysis.numbering.values import Values
 from relax_cse.ir.edits import Edits
 from relax_cse.ir.graph import ALIAS, CALL, REFERENCES, Node
 from relax_cse.ir.program import Program, paused_collector
 from relax_cse.ir.walk import ScopedWalk, in_same_function, in_scope, is_reusable, outlasts
 from relax_cse.ir.write import write
-from relax_cse.passes import decisions
-from relax_cse.passes.arguments import names
+from relax_cse.ops.reasons import Obstacle, Reason
 from relax_cse.passes.lookalikes import with_lookalikes
+from relax_cse.rewrite import decisions
+from relax_cse.support.arguments import names
 
 NAME = "relax_cse.EliminateCommonSubexpr"
 

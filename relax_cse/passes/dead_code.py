@@ -7,7 +7,7 @@ from tvm import relax
 
 from relax_cse.analysis.call_graph import callees_first, name_of
 from relax_cse.ir.program import is_public
-from relax_cse.passes.rewriting import Sweep, make_pass
+from relax_cse.rewrite.driver import Sweep, make_pass
 
 
 def EliminateDeadCode(*, exempt: Iterable[str] = ()) -> tvm.transform.Pass:

@@ -10,13 +10,13 @@ from tvm import relax
 
 from relax_cse.analysis import constants
 from relax_cse.analysis.call_graph import callees_first, name_of
-from relax_cse.analysis.tangles import tangled
+from relax_cse.analysis.large_types import tangled
 from relax_cse.ir.edits import Edits, Rewrite
 from relax_cse.ir.ffi import collect, handle
 from relax_cse.ir.graph import Graph, Node
 from relax_cse.ir.program import is_public
 from relax_cse.ir.write import write
-from relax_cse.passes.rewriting import Sweep, make_pass
+from relax_cse.rewrite.driver import Sweep, make_pass
 
 _ITSELF = tvm.ir.GlobalVar("itself")  # stands for a recursive function's own name, in its key
 

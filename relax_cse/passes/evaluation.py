@@ -13,7 +13,7 @@ from relax_cse.analysis.hazards import Hazard
 from relax_cse.ir import ffi
 from relax_cse.ir.graph import FIELD, LITERAL, TUPLE, Node
 from relax_cse.ir.program import Program
-from relax_cse.passes.tvm_lock import BUILDING
+from relax_cse.support.tvm_lock import BUILDING
 
 Evaluator = Callable[[tvm.IRModule], Sequence[Any]]
 

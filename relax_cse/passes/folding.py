@@ -10,13 +10,13 @@ from tvm import relax
 from relax_cse.analysis import types
 from relax_cse.analysis.constant_expressions import ConstantExpressions
 from relax_cse.analysis.cost import CHEAP, size_in_bytes
-from relax_cse.analysis.reasons import Reason
 from relax_cse.ir import ffi
 from relax_cse.ir.edits import Rewrite
 from relax_cse.ir.graph import ALIAS, TUPLE, Node
-from relax_cse.passes.arguments import count
+from relax_cse.ops.reasons import Reason
 from relax_cse.passes.evaluation import Evaluator, Job, evaluate, evaluate_with_tvm, first_failure
-from relax_cse.passes.rewriting import Rewriter, Sweep, make_pass
+from relax_cse.rewrite.driver import Rewriter, Sweep, make_pass
+from relax_cse.support.arguments import count
 
 MAX_GROWTH = 4 << 20
 _TINY = 256  # bytes. Such a constant takes less room than the call that it replaces.

@@ -9,14 +9,14 @@ import tvm_ffi
 from tvm import relax
 
 from relax_cse.analysis import types
-from relax_cse.analysis.facts import Work, facts_of
 from relax_cse.ir import blocks, ffi
 from relax_cse.ir.edits import Rewrite
 from relax_cse.ir.ffi import handle, items
 from relax_cse.ir.graph import Node
 from relax_cse.ir.walk import in_same_body, in_scope
-from relax_cse.passes.rewriting import PREFIX, Rewriter, Sweep, make_pass
-from relax_cse.passes.tvm_lock import BUILDING
+from relax_cse.ops.facts import Work, facts_of
+from relax_cse.rewrite.driver import PREFIX, Rewriter, Sweep, make_pass
+from relax_cse.support.tvm_lock import BUILDING
 
 NAME = "relax_cse.FuseEpilogues"
 # Inside a kernel, TVM holds these in a wider type, and so skips a rounding.

@@ -3,14 +3,14 @@
 from collections import defaultdict
 
 from relax_cse.analysis import types
-from relax_cse.analysis.effects import is_recomputed
-from relax_cse.analysis.facts import lookup
-from relax_cse.analysis.outputs import is_local_reshape
-from relax_cse.analysis.twins import Fit, Twins
-from relax_cse.analysis.values import Values
+from relax_cse.analysis.effects.effects import is_recomputed
+from relax_cse.analysis.effects.outputs import is_local_reshape
+from relax_cse.analysis.numbering.classes import Fit, Twins
+from relax_cse.analysis.numbering.values import Values
 from relax_cse.ir.graph import CALL, FUNCTION, IF, REFERENCES, Node, Scope
 from relax_cse.ir.symbols import may_occur_in_types
-from relax_cse.passes.rewriting import Rewriter
+from relax_cse.ops.facts import lookup
+from relax_cse.rewrite.driver import Rewriter
 
 
 def hoist(rewriter: Rewriter) -> None:

@@ -8,13 +8,13 @@ import tvm
 from tvm import tirx
 
 from relax_cse.analysis import axes, types
-from relax_cse.analysis.facts import facts_of, ops_where
 from relax_cse.analysis.uniform import uniform_value
 from relax_cse.ir.ffi import items
 from relax_cse.ir.graph import Node
 from relax_cse.ir.walk import in_same_function, outlasts
+from relax_cse.ops.facts import facts_of, ops_where
 from relax_cse.passes import references
-from relax_cse.passes.rewriting import Rewriter, in_each_function, make_pass
+from relax_cse.rewrite.driver import Rewriter, in_each_function, make_pass
 
 
 def EliminateIdentities(

@@ -13,7 +13,7 @@ from relax_cse.ir import ffi
 from relax_cse.ir.edits import Rewrite
 from relax_cse.ir.graph import Node
 from relax_cse.ir.walk import in_same_body, in_scope
-from relax_cse.passes.rewriting import Rewriter, in_each_function, make_pass
+from relax_cse.rewrite.driver import Rewriter, in_each_function, make_pass
 
 _ADD, _MULTIPLY, _DIVIDE = "relax.add", "relax.multiply", "relax.divide"
 

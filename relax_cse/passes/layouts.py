@@ -8,13 +8,13 @@ from tvm import relax
 
 from relax_cse.analysis import axes, types
 from relax_cse.analysis.cost import is_unfusable_reshape
-from relax_cse.analysis.facts import Work, facts_of
-from relax_cse.analysis.outputs import may_become_view
+from relax_cse.analysis.effects.outputs import may_become_view
 from relax_cse.ir import ffi
 from relax_cse.ir.edits import Rewrite
 from relax_cse.ir.graph import Node
 from relax_cse.ir.walk import in_scope
-from relax_cse.passes.rewriting import Rewriter, in_each_function, make_pass
+from relax_cse.ops.facts import Work, facts_of
+from relax_cse.rewrite.driver import Rewriter, in_each_function, make_pass
 
 _PERMUTE, _RESHAPE, _BROADCAST = "relax.permute_dims", "relax.reshape", "relax.broadcast_to"
 

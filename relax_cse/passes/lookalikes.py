@@ -3,13 +3,13 @@
 Such a constant equals only itself, so `Twins` never pairs them, and nothing is there to refuse.
 """
 
-from relax_cse.analysis.effects import Effects
-from relax_cse.analysis.reasons import Obstacle, Reason
-from relax_cse.analysis.twins import Twins
-from relax_cse.analysis.values import Values
+from relax_cse.analysis.effects.effects import Effects
+from relax_cse.analysis.numbering.classes import Twins
+from relax_cse.analysis.numbering.values import Values
 from relax_cse.ir.edits import Edits
 from relax_cse.ir.graph import CALL
-from relax_cse.passes.decisions import Verdict
+from relax_cse.ops.reasons import Obstacle, Reason
+from relax_cse.rewrite.decisions import Verdict
 
 
 def with_lookalikes(

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 import tvm
 
 from relax_cse.analysis import types
-from relax_cse.analysis.facts import facts_of
-from relax_cse.passes.rewriting import Rewriter, in_each_function, make_pass
+from relax_cse.ops.facts import facts_of
+from relax_cse.rewrite.driver import Rewriter, in_each_function, make_pass
 
 
 def OrderOperands(*, fast_math: bool = False, exempt: Iterable[str] = ()) -> tvm.transform.Pass:

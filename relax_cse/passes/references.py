@@ -1,12 +1,12 @@
 """The identities that involve no call: bindings that only name an existing object again."""
 
 from relax_cse.analysis import casts, types
-from relax_cse.analysis.effects import is_recomputed
-from relax_cse.analysis.outputs import may_become_view
+from relax_cse.analysis.effects.effects import is_recomputed
+from relax_cse.analysis.effects.outputs import may_become_view
 from relax_cse.ir.graph import ALIAS, CALL, CAST, FIELD, IF, TUPLE, Node
 from relax_cse.ir.symbols import may_occur_in_types
 from relax_cse.ir.walk import in_same_function, in_scope, outlasts
-from relax_cse.passes.rewriting import Rewriter
+from relax_cse.rewrite.driver import Rewriter
 
 
 def visit(rewriter: Rewriter, node: Node) -> None:

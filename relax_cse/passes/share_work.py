@@ -9,15 +9,15 @@ from tvm import relax
 
 from relax_cse.analysis import casts
 from relax_cse.analysis.cost import CHEAP
-from relax_cse.analysis.outputs import is_sure_view
-from relax_cse.analysis.reasons import Obstacle, Reason
+from relax_cse.analysis.effects.outputs import is_sure_view
 from relax_cse.ir.ffi import handle
 from relax_cse.ir.graph import ALIAS, CAST, FIELD, FUNCTION, LITERAL, REFERENCES, TUPLE, Node
 from relax_cse.ir.symbols import may_occur_in_types
 from relax_cse.ir.walk import in_scope, is_reusable_as_output
+from relax_cse.ops.reasons import Obstacle, Reason
 from relax_cse.passes.cse import Eliminator
 from relax_cse.passes.hoisting import hoist
-from relax_cse.passes.rewriting import Rewriter, in_each_function, make_pass
+from relax_cse.rewrite.driver import Rewriter, in_each_function, make_pass
 
 
 def ShareWork(*, separate_outputs: bool = True, exempt: Iterable[str] = ()) -> tvm.transform.Pass:

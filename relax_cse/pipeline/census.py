@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from relax_cse.analysis.cost import size_in_bytes
 from relax_cse.analysis.module import Analysis
-from relax_cse.ir import trampoline
 from relax_cse.ir.ffi import handle
 from relax_cse.ir.graph import CALL, IF, Body, Boundary, Graph, Node
 from relax_cse.ir.program import Program, is_public
-from relax_cse.ir.trampoline import Recursive
+from relax_cse.support import trampoline
+from relax_cse.support.trampoline import Recursive
 
 
 def bindings(program: Program) -> int:

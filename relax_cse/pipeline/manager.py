@@ -8,16 +8,16 @@ from collections.abc import Iterable, Iterator
 import tvm
 import tvm_ffi
 
+from relax_cse.analysis.large_types import is_hopeless
 from relax_cse.analysis.module import Analysis, analyse, sharing_analyses
-from relax_cse.analysis.tangles import is_hopeless
 from relax_cse.ir.program import Program, paused_collector
-from relax_cse.passes import decisions
-from relax_cse.passes.arguments import count, names
-from relax_cse.passes.rewriting import PREFIX
 from relax_cse.pipeline.dumps import Dumps
 from relax_cse.pipeline.recorder import Recorder
 from relax_cse.pipeline.report import Report
 from relax_cse.pipeline.verify import Limits, excess, fault
+from relax_cse.rewrite import decisions
+from relax_cse.rewrite.driver import PREFIX
+from relax_cse.support.arguments import count, names
 
 
 class PassError(RuntimeError):

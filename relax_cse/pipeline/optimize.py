@@ -7,7 +7,6 @@ from typing import Any
 import tvm
 import tvm_ffi
 
-from relax_cse.passes.arguments import names
 from relax_cse.passes.dead_code import EliminateDeadCode
 from relax_cse.passes.definitions import MergeDefinitions
 from relax_cse.passes.evaluation import Evaluator
@@ -22,6 +21,7 @@ from relax_cse.passes.share_work import ShareWork
 from relax_cse.pipeline.manager import PassManager, check_names
 from relax_cse.pipeline.report import Report
 from relax_cse.pipeline.verify import Limits
+from relax_cse.support.arguments import names
 
 NAME = "relax_cse.Optimize"
 

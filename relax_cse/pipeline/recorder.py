@@ -8,14 +8,15 @@ import tvm
 import tvm_ffi
 from tvm import relax
 
+from relax_cse.analysis.large_types import is_hopeless
 from relax_cse.analysis.module import Analysis, analyse, sharing_analyses
-from relax_cse.analysis.tangles import is_hopeless
 from relax_cse.ir.ffi import handle
 from relax_cse.ir.program import functions_of, paused_collector
-from relax_cse.passes import decisions, fusion
-from relax_cse.passes.decisions import Decision, Record
+from relax_cse.passes import fusion
 from relax_cse.pipeline import census
 from relax_cse.pipeline.report import Report, Stage, UnusedParameter
+from relax_cse.rewrite import decisions
+from relax_cse.rewrite.decisions import Decision, Record
 
 
 class Recorder:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from relax_cse.passes.decisions import Decision
+from relax_cse.rewrite.decisions import Decision
 
 _MAX_LISTED = 20
 

@@ -13,9 +13,9 @@ from relax_cse.ir.program import Program, is_public
 from relax_cse.ir.read import MAX_NESTING
 from relax_cse.ir.survey import survey
 from relax_cse.ir.type_graph import HOPELESS, paths
-from relax_cse.passes.arguments import count
 from relax_cse.pipeline import census
 from relax_cse.pipeline.well_formed import complaint
+from relax_cse.support.arguments import count
 
 _QUICK_TO_READ = 10_000  # bindings. Up to this many are read before a refusal, for exact figures.
 

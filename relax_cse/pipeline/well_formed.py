@@ -14,7 +14,7 @@ import tvm
 from tvm import relax
 
 from relax_cse.analysis import types
-from relax_cse.analysis.tangles import is_hopeless, tangled
+from relax_cse.analysis.large_types import is_hopeless, tangled
 from relax_cse.ir import ffi
 from relax_cse.ir.ffi import handle
 from relax_cse.ir.graph import CALL, FIELD, PARAM, Graph, Node

@@ -13,7 +13,7 @@ from tvm import relax
 
 from relax_cse.backend import description, targets
 from relax_cse.backend.description import Port
-from relax_cse.frontend.errors import InputError, explained
+from relax_cse.support.errors import InputError, explained
 
 Source: TypeAlias = "str | os.PathLike[str] | tvm.runtime.Executable | tvm.runtime.Module"
 

@@ -12,9 +12,9 @@ import tvm_ffi
 from tvm import relax
 
 from relax_cse.backend.description import Port
-from relax_cse.frontend.errors import InputError, cause
 from relax_cse.runtime import threads as pools
 from relax_cse.runtime.library import Source, opened
+from relax_cse.support.errors import InputError, cause
 
 
 class Model:

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from relax_cse.analysis.facts import ops_where
+from relax_cse.ops.facts import ops_where
 from tests.support.execute import bits, execute
 from tests.support.script import apply, module
 

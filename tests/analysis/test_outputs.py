@@ -1,6 +1,6 @@
 import itertools
 
-from relax_cse.analysis.outputs import is_sure_view
+from relax_cse.analysis.effects.outputs import is_sure_view
 from relax_cse.ir.program import Program
 from tests.support.execute import expressions, run_passes
 from tests.support.script import module

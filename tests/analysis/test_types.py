@@ -2,7 +2,8 @@ import pytest
 import tvm
 from tvm import relax
 
-from relax_cse.analysis import types, views
+from relax_cse.analysis import types
+from relax_cse.analysis.effects import views
 from relax_cse.ir.graph import PARAM, Node, Scope
 
 V = relax.TensorType([4], "float32")

@@ -5,7 +5,7 @@ import pytest
 import tvm
 from tvm import relax
 
-from relax_cse.analysis.calls import Calls
+from relax_cse.analysis.effects.calls import Calls
 from relax_cse.ir.program import Program
 from tests.support.execute import expressions, run_passes
 from tests.support.script import check_lines, module

@@ -6,7 +6,7 @@ import tvm
 from tvm import relax
 
 from relax_cse import build
-from relax_cse.backend import transposes
+from relax_cse.backend.graph import transposes
 from tests.backend.programs import arguments, assert_close, run
 from tests.passes.snippets import branches, dataflow, kernel, program
 from tests.support.script import module

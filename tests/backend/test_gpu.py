@@ -13,7 +13,8 @@ from tvm import relax
 from tvm.target import Target
 
 from relax_cse import build
-from relax_cse.backend import gpu, targets
+from relax_cse.backend import targets
+from relax_cse.backend.schedule.gpu import rules as gpu
 from tests.backend.programs import CONTROL, KERNELS, expression
 from tests.support.script import module
 

@@ -5,7 +5,7 @@ import re
 from tvm import relax
 
 import relax_cse
-from relax_cse.cli import page
+from relax_cse.cli.render import page
 from tests.conformance.test_conformance import CASES, load
 
 

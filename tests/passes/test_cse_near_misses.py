@@ -8,7 +8,7 @@ from tvm import relax
 
 from relax_cse import EliminateCommonSubexpr, declare
 from relax_cse.analysis import constants
-from relax_cse.analysis.terms import Incomparable, Interner, Terms
+from relax_cse.analysis.numbering.terms import Incomparable, Interner, Terms
 from relax_cse.ir import ffi
 from tests.passes.snippets import (
     assert_unchanged,

@@ -5,7 +5,8 @@ import tvm
 from tvm import relax
 
 from relax_cse import Reason
-from relax_cse.analysis import constants, terms, twins
+from relax_cse.analysis import constants
+from relax_cse.analysis.numbering import classes, terms
 from tests.conformance.test_conformance import CASES, load
 from tests.differential.properties import CSE, Subject
 from tests.support import reference
@@ -54,10 +55,10 @@ class _Colliding:
 
 
 def _collide_all_hashes(monkeypatch):
-    monkeypatch.setattr(twins.Twins, "rough_key", lambda self, node: 0)
+    monkeypatch.setattr(classes.Twins, "rough_key", lambda self, node: 0)
     monkeypatch.setattr(constants, "digest", lambda tensor, size: 0)
     monkeypatch.setattr(constants, "_SAMPLE_BYTES", 0)
-    for owner, name in (twins, "exact_key"), (twins, "body_key"):
+    for owner, name in (classes, "exact_key"), (classes, "body_key"):
         exact = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *args, exact=exact: _Colliding(exact(*args)))
     intern = terms.Interner.__call__

@@ -2,7 +2,7 @@ import pytest
 
 import relax_cse
 from relax_cse import Decision, Reason
-from relax_cse.passes import decisions
+from relax_cse.rewrite import decisions
 from tests.support.script import apply, module
 
 

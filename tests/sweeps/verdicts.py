@@ -9,7 +9,7 @@ import tvm
 from tvm import relax
 
 import relax_cse
-from relax_cse.backend.isolation import ChildError, isolated
+from relax_cse.support.isolation import ChildError, isolated
 
 RIGHT, REFUSED, WRONG, CRASHED = "right", "refused", "wrong", "crashed"
 FAILED = "failed"  # it was imported, and then the build or the run gave an error

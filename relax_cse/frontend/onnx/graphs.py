@@ -10,11 +10,11 @@ import numpy as np
 import onnx
 
 from relax_cse.frontend import signature
-from relax_cse.frontend.errors import InputError, Refusal
 from relax_cse.frontend.onnx import ops  # noqa: F401  (registers the converters)
 from relax_cse.frontend.onnx.registry import CONVERTERS, Node, Subgraph, dtype_name
 from relax_cse.frontend.tensors.builder import current
 from relax_cse.frontend.tensors.tensor import Tensor, constant, numpy_dtype
+from relax_cse.support.errors import InputError, Refusal
 
 _ADVICE = "Export the model without it, or cut the graph before it with onnx.utils.extract_model"
 _KIND = onnx.AttributeProto

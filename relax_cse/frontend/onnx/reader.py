@@ -10,12 +10,12 @@ import onnx
 import tvm
 
 from relax_cse.frontend import signature
-from relax_cse.frontend.errors import InputError, explained
 from relax_cse.frontend.onnx import graphs
 from relax_cse.frontend.onnx.registry import dtype_name
 from relax_cse.frontend.shapes import Shape, by_input, check_fit
 from relax_cse.frontend.tensors.builder import Builder, current
 from relax_cse.frontend.tensors.tensor import Tensor
+from relax_cse.support.errors import InputError, explained
 
 _OLDEST_OPSET = 7  # before it, ops broadcast by rules of their own
 _NO_NAMES = ("any", "dyn", "dynamic", "none", "null", "unk", "unknown")

@@ -9,7 +9,6 @@ from typing import Any, Concatenate, ParamSpec
 import numpy as np
 from tvm import relax, tirx
 
-from relax_cse.frontend.errors import Refusal
 from relax_cse.frontend.tensors import layout, sizes
 from relax_cse.frontend.tensors.sizes import Dim
 from relax_cse.frontend.tensors.tensor import (
@@ -23,6 +22,7 @@ from relax_cse.frontend.tensors.tensor import (
     pointwise,
 )
 from relax_cse.frontend.tensors.values import require_all
+from relax_cse.support.errors import Refusal
 
 P = ParamSpec("P")
 

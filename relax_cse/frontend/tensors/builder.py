@@ -15,11 +15,11 @@ import tvm
 import tvm_ffi
 from tvm import relax, tirx
 
-from relax_cse.frontend.errors import Impossible, Refusal
 from relax_cse.frontend.tensors import sizes
 from relax_cse.frontend.tensors.sizes import Atom, Dim, Size
 from relax_cse.ir import blocks
 from relax_cse.ir.ffi import handle, op_name
+from relax_cse.support.errors import Impossible, Refusal
 
 INT64 = tvm.ir.PrimType("int64")
 

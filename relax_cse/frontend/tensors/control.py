@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import tvm
 from tvm import relax
 
-from relax_cse.frontend.errors import Impossible, InputError, NeedsNumber, Refusal
 from relax_cse.frontend.tensors import layout, sizes
 from relax_cse.frontend.tensors.builder import current
 from relax_cse.frontend.tensors.sizes import Dim
 from relax_cse.frontend.tensors.tensor import Tensor, constant
 from relax_cse.frontend.tensors.values import truth
 from relax_cse.ir.ffi import handle
+from relax_cse.support.errors import Impossible, InputError, NeedsNumber, Refusal
 
 Body = Callable[[], Sequence[Tensor]]
 # Sizes that are None may be anything.

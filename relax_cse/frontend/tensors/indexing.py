@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 from tvm import relax
 
-from relax_cse.frontend.errors import Refusal
 from relax_cse.frontend.tensors import broadcasting, layout, sizes
 from relax_cse.frontend.tensors.arithmetic import isnan, not_equal, reinterpret, where
 from relax_cse.frontend.tensors.builder import current
@@ -25,6 +24,7 @@ from relax_cse.frontend.tensors.tensor import (
     stretched,
 )
 from relax_cse.frontend.tensors.values import integer, require_all
+from relax_cse.support.errors import Refusal
 
 
 def checked(indices: Tensor, size: Dim, from_end: bool = True) -> Tensor:

@@ -5,12 +5,12 @@ from typing import Any
 
 from tvm import relax, tirx
 
-from relax_cse.frontend.errors import Refusal
 from relax_cse.frontend.tensors import broadcasting, layout, reductions
 from relax_cse.frontend.tensors.arithmetic import rsqrt, where, widened
 from relax_cse.frontend.tensors.builder import current
 from relax_cse.frontend.tensors.sizes import Dim
 from relax_cse.frontend.tensors.tensor import Tensor, emit, held, stretched
+from relax_cse.support.errors import Refusal
 
 
 @widened

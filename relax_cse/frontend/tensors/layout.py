@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 from tvm import relax, tirx
 
-from relax_cse.frontend.errors import Refusal
 from relax_cse.frontend.tensors import broadcasting, sizes
 from relax_cse.frontend.tensors.builder import current
 from relax_cse.frontend.tensors.sizes import Dim
@@ -23,6 +22,7 @@ from relax_cse.frontend.tensors.tensor import (
     like,
     stretched,
 )
+from relax_cse.support.errors import Refusal
 
 
 def replaced(shape: Sequence[Dim], axis: int, *new: Dim) -> tuple[Dim, ...]:

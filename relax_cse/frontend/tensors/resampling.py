@@ -3,12 +3,12 @@
 from fractions import Fraction
 from typing import NamedTuple
 
-from relax_cse.frontend.errors import Refusal
 from relax_cse.frontend.tensors import layout, reductions, values
 from relax_cse.frontend.tensors.arithmetic import absolute, ceil, clip, floor, where, widened
 from relax_cse.frontend.tensors.indexing import take_within
 from relax_cse.frontend.tensors.sizes import Dim
 from relax_cse.frontend.tensors.tensor import Tensor, constant, equal
+from relax_cse.support.errors import Refusal
 
 
 class Filter(NamedTuple):

@@ -16,7 +16,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NoReturn, TypeAlias
 
-from relax_cse.frontend.errors import NeedsNumber
+from relax_cse.support.errors import NeedsNumber
 
 LARGEST = 1 << 48  # no axis is longer, so a slice that ends beyond it takes the rest
 _PROOF_DEPTH = 3

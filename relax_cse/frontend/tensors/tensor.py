@@ -10,12 +10,12 @@ import numpy as np
 import tvm
 from tvm import relax, te, tirx
 
-from relax_cse.frontend.errors import NeedsNumber, Refusal
 from relax_cse.frontend.tensors import broadcasting, sizes
 from relax_cse.frontend.tensors.builder import INT64, current
 from relax_cse.frontend.tensors.sizes import Dim, Size
 from relax_cse.ir import blocks
 from relax_cse.ir.ffi import collect, handle
+from relax_cse.support.errors import NeedsNumber, Refusal
 
 FOLDED = 256  # elements. Larger constant expressions are left to `FoldConstants`.
 FLOATS = ("float16", "bfloat16", "float32", "float64")

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import torch
 
 from relax_cse.frontend import signature
-from relax_cse.frontend.errors import InputError, cause
+from relax_cse.support.errors import InputError, cause
 
 Path = tuple[int | str, ...]
 

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from relax_cse.frontend import signature
-from relax_cse.frontend.errors import InputError, Refusal
 from relax_cse.frontend.formulas import Unreadable, formula
 from relax_cse.frontend.tensors import sizes
 from relax_cse.frontend.tensors.builder import current
@@ -17,6 +16,7 @@ from relax_cse.frontend.tensors.sizes import Dim, Size
 from relax_cse.frontend.tensors.tensor import Tensor, constant, held, numpy_dtype
 from relax_cse.frontend.torch import ops  # noqa: F401  (registers the converters)
 from relax_cse.frontend.torch.registry import CONVERTERS, dtype_name, op_name
+from relax_cse.support.errors import InputError, Refusal
 
 _ADVICE = "Write that part of the model with other ops, or export it to ONNX and try that file"
 # These say where and how a tensor is stored, and change no value.

@@ -10,7 +10,6 @@ import tvm
 from torch.export.graph_signature import InputKind, OutputKind
 
 from relax_cse.frontend import signature
-from relax_cse.frontend.errors import InputError, explained
 from relax_cse.frontend.formulas import formula
 from relax_cse.frontend.shapes import Shape, by_input, check_fit
 from relax_cse.frontend.tensors import scalars, sizes, values
@@ -20,6 +19,7 @@ from relax_cse.frontend.tensors.tensor import Tensor
 from relax_cse.frontend.torch import archive, graphs
 from relax_cse.frontend.torch.decomposing import TRACED_FROM, decomposed
 from relax_cse.frontend.torch.registry import dtype_name, scalar_dtype
+from relax_cse.support.errors import InputError, explained
 
 
 def read(data: bytes, source: str, shapes: Mapping[str, Shape], is_strict: bool) -> tvm.IRModule:

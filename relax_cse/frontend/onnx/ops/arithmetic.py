@@ -5,13 +5,13 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from relax_cse.frontend.errors import Refusal
 from relax_cse.frontend.onnx.registry import Integers, Node, converts, dtype_name, over_axes
 from relax_cse.frontend.tensors import arithmetic, control, layers, layout, reductions, values
 from relax_cse.frontend.tensors.arithmetic import absolute, log, where, widened
 from relax_cse.frontend.tensors.layers import option
 from relax_cse.frontend.tensors.reductions import total
 from relax_cse.frontend.tensors.tensor import Tensor, equal
+from relax_cse.support.errors import Refusal
 
 _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     **{name.title(): function for name, function in arithmetic.TRIGONOMETRY.items()},

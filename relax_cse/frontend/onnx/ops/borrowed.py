@@ -4,13 +4,13 @@ from typing import Any
 
 from tvm.relax.frontend.onnx import onnx_frontend
 
-from relax_cse.frontend.errors import Refusal
 from relax_cse.frontend.onnx.registry import MICROSOFT, Node, converts
 from relax_cse.frontend.tensors import indexing
 from relax_cse.frontend.tensors.arithmetic import wide
 from relax_cse.frontend.tensors.builder import current
 from relax_cse.frontend.tensors.layers import option
 from relax_cse.frontend.tensors.tensor import Tensor, constant, emit
+from relax_cse.support.errors import Refusal
 
 
 def _borrowed(op: str, node: Node, inputs: Any, attributes: dict[str, Any]) -> Tensor:

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from relax_cse.frontend.errors import NeedsNumber, Refusal
 from relax_cse.frontend.onnx.registry import Node, Subgraph, converts
 from relax_cse.frontend.tensors import control, layout, sizes, values
 from relax_cse.frontend.tensors.control import Step
 from relax_cse.frontend.tensors.sizes import Dim
 from relax_cse.frontend.tensors.tensor import Tensor, constant, held
+from relax_cse.support.errors import NeedsNumber, Refusal
 
 
 @converts("If")

@@ -3,13 +3,13 @@
 import math
 from typing import Any
 
-from relax_cse.frontend.errors import Refusal
 from relax_cse.frontend.onnx.registry import Integers, converts, integers
 from relax_cse.frontend.tensors import control, indexing, layout, reductions, sizes, values
 from relax_cse.frontend.tensors.arithmetic import maximum, minimum, remainder, where
 from relax_cse.frontend.tensors.layers import option
 from relax_cse.frontend.tensors.sizes import Dim
 from relax_cse.frontend.tensors.tensor import Tensor, axis_of, constant, equal, held
+from relax_cse.support.errors import Refusal
 
 _REDUCTIONS = {"none": "update", "add": "add", "mul": "mul", "max": "max", "min": "min"}
 

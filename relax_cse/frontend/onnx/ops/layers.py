@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from relax_cse.frontend.errors import Refusal
 from relax_cse.frontend.onnx.registry import MICROSOFT, Node, converts, dtype_name, over_axes
 from relax_cse.frontend.tensors import indexing, layers, layout, reductions, sizes, values, windows
 from relax_cse.frontend.tensors.arithmetic import (
@@ -22,6 +21,7 @@ from relax_cse.frontend.tensors.arithmetic import (
 from relax_cse.frontend.tensors.layers import matmul, option
 from relax_cse.frontend.tensors.sizes import Dim
 from relax_cse.frontend.tensors.tensor import Tensor, constant, equal
+from relax_cse.support.errors import Refusal
 
 
 @converts("MatMul")

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from relax_cse.frontend.errors import NeedsNumber, Refusal
 from relax_cse.frontend.onnx.registry import (
     Integers,
     Node,
@@ -20,6 +19,7 @@ from relax_cse.frontend.tensors.builder import current
 from relax_cse.frontend.tensors.layers import option
 from relax_cse.frontend.tensors.sizes import Dim
 from relax_cse.frontend.tensors.tensor import Tensor, constant, equal
+from relax_cse.support.errors import NeedsNumber, Refusal
 
 
 @converts("Constant")

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from relax_cse.frontend.errors import Refusal
 from relax_cse.frontend.onnx.registry import MICROSOFT, Node, converts
 from relax_cse.frontend.tensors import indexing, layers, layout, reductions
 from relax_cse.frontend.tensors.arithmetic import where
 from relax_cse.frontend.tensors.tensor import Tensor
+from relax_cse.support.errors import Refusal
 
 
 @converts("SkipLayerNormalization", MICROSOFT)

@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from relax_cse.frontend.errors import Refusal
 from relax_cse.frontend.onnx.ops.windows import conv
 from relax_cse.frontend.onnx.registry import MICROSOFT, converts, dtype_name
 from relax_cse.frontend.tensors import indexing, layout, reductions
@@ -19,6 +18,7 @@ from relax_cse.frontend.tensors.arithmetic import (
 )
 from relax_cse.frontend.tensors.layers import matmul
 from relax_cse.frontend.tensors.tensor import Tensor, equal
+from relax_cse.support.errors import Refusal
 
 
 def _spread(values: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from relax_cse.frontend.errors import Refusal
 from relax_cse.frontend.onnx.registry import converts
 from relax_cse.frontend.tensors import layout as shapes
 from relax_cse.frontend.tensors import recurrent, values
@@ -12,6 +11,7 @@ from relax_cse.frontend.tensors.arithmetic import exp, log1p, maximum, sigmoid, 
 from relax_cse.frontend.tensors.layers import linear, option
 from relax_cse.frontend.tensors.recurrent import Activation, Cell, Weights
 from relax_cse.frontend.tensors.tensor import Tensor
+from relax_cse.support.errors import Refusal
 
 _ACTIVATIONS: dict[str, Activation] = {
     "relu": lambda x: maximum(x, 0),

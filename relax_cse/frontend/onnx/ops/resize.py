@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from relax_cse.frontend.errors import Refusal
 from relax_cse.frontend.onnx.registry import Node, converts, integers
 from relax_cse.frontend.tensors import layers, layout, reductions, resampling, values
 from relax_cse.frontend.tensors.arithmetic import ceil, floor, minimum, where, wide
@@ -11,6 +10,7 @@ from relax_cse.frontend.tensors.layers import option
 from relax_cse.frontend.tensors.resampling import Filter
 from relax_cse.frontend.tensors.sizes import Dim
 from relax_cse.frontend.tensors.tensor import Tensor, constant
+from relax_cse.support.errors import Refusal
 
 
 class _Axis(NamedTuple):

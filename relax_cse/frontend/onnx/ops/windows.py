@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-from relax_cse.frontend.errors import Refusal
 from relax_cse.frontend.onnx.registry import Node, converts, integers
 from relax_cse.frontend.tensors import indexing, layout, reductions, sizes, windows
 from relax_cse.frontend.tensors.arithmetic import absolute, power, widened
@@ -11,6 +10,7 @@ from relax_cse.frontend.tensors.layers import option
 from relax_cse.frontend.tensors.sizes import Dim
 from relax_cse.frontend.tensors.tensor import Tensor
 from relax_cse.frontend.tensors.windows import Window
+from relax_cse.support.errors import Refusal
 
 Numbers = Sequence[int] | None
 

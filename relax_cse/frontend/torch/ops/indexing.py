@@ -5,7 +5,6 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from relax_cse.frontend.errors import Refusal
 from relax_cse.frontend.tensors import broadcasting, indexing, layout, reductions, sizes, values
 from relax_cse.frontend.tensors.arithmetic import floor_divide, isnan, maximum, where
 from relax_cse.frontend.tensors.builder import current
@@ -13,6 +12,7 @@ from relax_cse.frontend.tensors.layers import option
 from relax_cse.frontend.tensors.layout import reshape
 from relax_cse.frontend.tensors.tensor import Tensor, constant, equal, held
 from relax_cse.frontend.torch.registry import cast, common_dtype, converts
+from relax_cse.support.errors import Refusal
 
 Indices = Sequence[Tensor | None]
 

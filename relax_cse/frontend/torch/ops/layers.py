@@ -5,13 +5,13 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from relax_cse.frontend.errors import Refusal
 from relax_cse.frontend.tensors import layers, layout, recurrent, reductions
 from relax_cse.frontend.tensors.arithmetic import maximum, rsqrt, sigmoid, tanh, where, wide
 from relax_cse.frontend.tensors.layers import linear, matmul
 from relax_cse.frontend.tensors.recurrent import Cell, Weights
 from relax_cse.frontend.tensors.tensor import Tensor, equal
 from relax_cse.frontend.torch.registry import cast, converts
+from relax_cse.support.errors import Refusal
 
 
 @converts("matmul mm bmm mv dot")

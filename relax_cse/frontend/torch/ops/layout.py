@@ -4,7 +4,6 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from relax_cse.frontend.errors import Refusal
 from relax_cse.frontend.tensors import indexing, layout, sizes, windows
 from relax_cse.frontend.tensors.arithmetic import where
 from relax_cse.frontend.tensors.builder import current
@@ -13,6 +12,7 @@ from relax_cse.frontend.tensors.scalars import OPERATIONS
 from relax_cse.frontend.tensors.sizes import Dim, Size
 from relax_cse.frontend.tensors.tensor import Tensor, axis_of, constant, equal
 from relax_cse.frontend.torch.registry import cast, converts
+from relax_cse.support.errors import Refusal
 
 Shape = Sequence[Dim]
 

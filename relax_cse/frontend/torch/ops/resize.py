@@ -4,13 +4,13 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from relax_cse.frontend.errors import Refusal
 from relax_cse.frontend.tensors import layout, resampling
 from relax_cse.frontend.tensors.arithmetic import floor, maximum, minimum, where
 from relax_cse.frontend.tensors.resampling import Filter
 from relax_cse.frontend.tensors.sizes import Dim
 from relax_cse.frontend.tensors.tensor import Tensor, equal
 from relax_cse.frontend.torch.registry import cast, converts
+from relax_cse.support.errors import Refusal
 
 # From a tensor and an axis, the indices of the result, the step in the input, and `align_corners`.
 Sampler = Callable[[Tensor, int, Tensor, Tensor, bool], Tensor]

@@ -1,0 +1,1 @@
+"""Aliases, writes, liveness and outputs."""

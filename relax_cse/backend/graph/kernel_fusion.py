@@ -1,0 +1,197 @@
+"""Fuses kernels with TVM's passes, where no effect can tell.
+
+Those passes take all that is in a dataflow block to be free of effects. They reorder it and drop
+what is unused, though an in-place write, a random draw or a cache update may all stand there. Nor
+do they look inside a branch. So each run of bindings that truly only compute is handed to them as
+a function of its own, and put back afterwards.
+"""
+
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import tvm
+from tvm import relax, tirx
+
+from relax_cse.analysis.call_graph import callees_first
+from relax_cse.analysis.kernels import kernel_facts
+from relax_cse.analysis.types import extents
+from relax_cse.backend.build_report import failure
+from relax_cse.backend.schedule.stages import is_regular
+from relax_cse.backend.schedule.sums import is_narrow
+from relax_cse.ir import blocks
+from relax_cse.ir.ffi import collect, handle, op_name, structural_equal
+from relax_cse.ir.program import Program
+
+
+def fuse(mod: tvm.IRModule) -> tuple[tvm.IRModule, list[str]]:
+    """`mod` must be legalised, with its views made and no dataflow block left.
+
+    The kernels of a group that TVM fails on stay apart. There is a note for each such group.
+    """
+    apart: set[str] = set()
+    notes: list[str] = []
+    while True:
+        runs = _Runs(mod, apart)
+        blocks.rewrite_bodies(mod, runs.take_out)
+        patterns = relax.transform.AnnotateTIROpPattern()(runs.mod)
+        grouped = relax.transform.FuseOps(fuse_opt_level=2)(patterns)
+        try:
+            runs.mod = _merge(grouped)
+            break
+        except Exception:  # it asserts much about kernels
+            if not (failing := [*_failing_groups(grouped)]):
+                raise
+        apart.update(name for names, _ in failing for name in names)
+        notes += [failure(f"Fusing {', '.join(names)}", error) for names, error in failing]
+    result = blocks.rewrite_bodies(mod, runs.put_back)
+    for var, function in runs.mod.functions_items():
+        if isinstance(function, tirx.PrimFunc):
+            result[var] = function
+    return _without_unused_kernels(result), notes
+
+
+def _failing_groups(mod: tvm.IRModule) -> Iterator[tuple[list[str], Exception]]:
+    for var, function in mod.functions_items():
+        if isinstance(function, relax.Function) and "Primitive" in function.attrs:
+            callees = {each: mod[each] for each in collect(function.body, tvm.ir.GlobalVar)}
+            try:
+                _merge(tvm.IRModule({var: function, **callees}))
+            except Exception as error:
+                yield [str(each.name_hint) for each in callees], error
+
+
+def merge_groups(mod: tvm.IRModule) -> tvm.IRModule:
+    """Make one kernel of each group that was fused before the module came to us."""
+    has_groups = any(
+        isinstance(function, relax.Function) and "Primitive" in function.attrs
+        for function in mod.functions.values()
+    )
+    return _without_unused_kernels(_merge(mod) if has_groups else mod)
+
+
+def _merge(mod: tvm.IRModule) -> tvm.IRModule:
+    # The other steps of `FuseTIR` drop unused calls that are marked as pure.
+    (step,) = (each for each in relax.transform.FuseTIR().passes if "Inner" in each.info.name)
+    return step(mod)
+
+
+class _Runs:
+    def __init__(self, source: tvm.IRModule, apart: set[str]) -> None:
+        self._source, self._apart = source, apart
+        self._is_fusable = functools.cache(self._check_kernel)
+        # Other functions are there in name only, so that no new kernel takes that name.
+        self.mod = tvm.IRModule(
+            {
+                var: each if isinstance(each, tirx.PrimFunc) else relax.ExternFunc(var.name_hint)
+                for var, each in source.functions_items()
+            },
+            global_infos=source.global_infos,
+        )
+        # By a run's first variable: its function, and what that takes and returns.
+        self._taken: dict[int, tuple[str, list[Any], list[Any]]] = {}
+
+    def take_out(self, body: relax.SeqExpr) -> list[relax.BindingBlock]:
+        needed = blocks.uses(body.body)
+        for only_computes, run in reversed(self._split(body)):
+            used = {handle(var): var for each in run for var in collect(each.value, tvm.ir.Var)}
+            if only_computes and len(run) > 1:
+                self._add_function(run, used, needed)
+            needed |= used.keys()
+        return list(body.blocks)
+
+    def put_back(self, body: relax.SeqExpr) -> list[relax.BindingBlock]:
+        result = []
+        for _, run in self._split(body):
+            if handle(run[0].var) not in self._taken:
+                result.append(relax.BindingBlock(run))
+                continue
+            name, inputs, outputs = self._taken[handle(run[0].var)]
+            function = self.mod[name]
+            inner = map(handle, [*function.params[:-1], *function.body.body.fields])
+            outer = dict(zip(inner, inputs + outputs, strict=True))
+            result += [blocks.substitute(block, outer) for block in function.body.blocks]
+        return result
+
+    def _add_function(self, run: list[Any], used: dict[int, Any], needed: set[int]) -> None:
+        own = {handle(binding.var): binding.var for binding in run}
+        outer = [var for key, var in used.items() if key not in own]
+        inputs = [var for var in outer if not isinstance(var.ty, tvm.ir.PrimType)]
+        sizes = [var for var in outer if isinstance(var.ty, tvm.ir.PrimType)]
+        outputs = [var for key, var in own.items() if key in needed or key not in used]
+        fresh = {key: relax.DataflowVar(var.name, var.ty) for key, var in own.items()}
+        for var in inputs + outputs:
+            fresh[handle(var)] = relax.Var(var.name, var.ty)
+        result = relax.Tuple([fresh[handle(var)] for var in outputs])
+        block = blocks.substitute(relax.DataflowBlock(run), fresh)
+        body = blocks.typed(relax.SeqExpr([block], result), result.ty)
+        name = f"relax_cse.run{len(self._taken)}"
+        params = [fresh[handle(var)] for var in inputs]
+        self.mod[name] = relax.Function([*params, relax.Var("sizes", relax.ShapeType(sizes))], body)
+        self._taken[handle(run[0].var)] = name, inputs, outputs
+
+    def _split(self, body: relax.SeqExpr) -> list[tuple[bool, list[Any]]]:
+        groups = itertools.groupby(blocks.bindings(body), self._only_computes)
+        return [(key, [*run]) for key, run in groups]
+
+    def _only_computes(self, binding: relax.Binding) -> bool:
+        value = binding.value
+        if not isinstance(binding, relax.VarBinding) or not isinstance(value, relax.Call):
+            return False
+        scalars = [var.ty for var in collect(value, tvm.ir.Var) if type(var.ty) is tvm.ir.PrimType]
+        if any(str(ty.dtype) != "int64" for ty in scalars):
+            return False  # only sizes can be passed to a fused group
+        op = op_name(value)
+        if op == "relax.call_tir":
+            kernel, inputs = value.args[:2]
+            is_fusable = self._is_fusable(kernel.name_hint, len(inputs.ty.fields))
+            return is_fusable and _is_spelt_as_called(self._source[kernel], value)
+        return op == "relax.reshape"
+
+    def _check_kernel(self, name: str, inputs: int) -> bool:
+        kernel = self._source[name]
+        if name in self._apart or not isinstance(kernel, tirx.PrimFunc) or not is_regular(kernel):
+            return False
+        # Within a kernel, TVM holds these in a wider type, and would drop their rounding.
+        results = (str(getattr(each.ty, "dtype", "")) for each in kernel.params[inputs:])
+        if any(is_narrow(dtype) and dtype != "float16" for dtype in results):
+            return False
+        # Sizes of another dtype are other terms to `FuseTIR`.
+        sizes = [size for param in kernel.params for size in getattr(param.ty, "shape", ())]
+        return (
+            all(str(size.ty.dtype) == "int64" for size in sizes)
+            and all(position >= inputs for position in kernel_facts(kernel).writes)
+            and not any(key in kernel.attrs for key in ("tirx.is_scheduled", "target"))
+        )
+
+
+def _is_spelt_as_called(kernel: tirx.PrimFunc, call: relax.Call) -> bool:
+    """`FuseTIR` needs two kernels to describe the tensor between them in the same terms.
+
+    So each must use those of its call: no symbol for a number, and no simpler formula.
+    """
+    pairs: list[tuple[Any, Any]] = []
+    symbols = {}
+    given = [*call.args[1].fields] if isinstance(call.args[1], relax.Tuple) else []
+    types = [*call.args[1].ty.fields, *getattr(call.ty, "fields", [call.ty])]
+    for index, (param, ty) in enumerate(zip(kernel.params, types, strict=False)):
+        pairs += zip(getattr(param.ty, "shape", ()), extents(ty) or (), strict=False)
+        if isinstance(param.ty, tvm.ir.PrimType) and index < len(given):
+            symbols[handle(param)] = given[index]
+    symbols |= {handle(size): actual for size, actual in pairs if isinstance(size, tvm.ir.Var)}
+    return all(
+        isinstance(size, tirx.IntImm) == isinstance(actual, tirx.IntImm)
+        and structural_equal(blocks.substitute(size, symbols), actual)
+        for size, actual in pairs
+    )
+
+
+def _without_unused_kernels(mod: tvm.IRModule) -> tvm.IRModule:
+    program = Program(mod)
+    roots = [
+        name
+        for name, function in program.functions.items()
+        if not isinstance(function, tirx.PrimFunc) or "global_symbol" in function.attrs
+    ]
+    return program.with_functions({}, program.functions.keys() - callees_first(program, roots))

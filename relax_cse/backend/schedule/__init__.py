@@ -1,0 +1,1 @@
+"""Turns the plain loops of a kernel into fast ones."""

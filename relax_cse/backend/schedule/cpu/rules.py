@@ -1,0 +1,107 @@
+"""Schedules a kernel for a CPU: merges the stages that should be one, then gives each its rule."""
+
+from typing import Any
+
+import tvm
+from tvm import s_tir, tirx
+from tvm.s_tir import dlight
+
+from relax_cse.backend.schedule.cpu import loops, tiles
+from relax_cse.backend.schedule.cpu.contraction import contraction, with_clamped_rows
+from relax_cse.backend.schedule.cpu.vector_math import with_vector_math
+from relax_cse.backend.schedule.stages import Stage, mentions, size, volume, without_unit_reductions
+from relax_cse.backend.targets import Registers
+from relax_cse.ir.ffi import collect, handle, structural_equal
+
+# Inlining copies an expression for each use, so a chain of them could grow exponentially.
+_MAX_INLINED_NODES = 400
+
+
+def schedule(
+    kernel: tirx.PrimFunc, registers: Registers, tile: bool = True
+) -> tuple[tirx.PrimFunc, list[str]]:
+    """The scheduled kernel and the rules that made it. `kernel` must be regular."""
+    sch = s_tir.Schedule(without_unit_reductions(kernel), error_render_level="fast")
+    blocks = [info.block_rv for info in dlight.normalize_prim_func(sch)]
+    has_tile = any(tiles.choose(Stage(sch.get(block)), registers) for block in blocks)
+    blocks = _inline(sch, blocks, has_tile)
+    for block in blocks:
+        if not sch.get_loops(block):
+            sch.add_unit_loop(block)  # `rfactor` fails beside a block that has no loop
+    largest = max(volume(Stage(sch.get(block)).axes) for block in blocks)
+    rules = []
+    while blocks:
+        block = blocks.pop(0)
+        stage = Stage(sch.get(block))
+        threads = loops.is_worth_threads(stage, largest)
+        if tile and (chosen := tiles.choose(stage, registers)):
+            epilogue = blocks.pop(0) if blocks and _is_epilogue(sch, block, blocks[0]) else None
+            contraction(sch, block, chosen, epilogue, registers, threads)
+            rules.append("convolution" if chosen.slides else "matmul")
+        elif stage.reduced:
+            loops.reduction(sch, block, registers, threads)
+            rules.append("reduction")
+        else:
+            loops.elementwise(sch, block, registers, threads)
+            rules.append("elementwise")
+    return with_vector_math(with_clamped_rows(sch.mod["main"])), rules
+
+
+def _inline(sch: s_tir.Schedule, blocks: list[Any], has_tile: bool) -> list[Any]:
+    """Inline each stage that costs no more inside its one consumer. Returns those that are left."""
+    kept = []
+    for block in reversed(blocks):  # consumers first, since several may turn out to be one
+        consumer = _only_consumer(sch, block)
+        if consumer is not None and _belongs_in(Stage(sch.get(block)), consumer, has_tile):
+            try:
+                sch.compute_inline(block)
+                continue
+            except s_tir.ScheduleError:
+                pass
+        kept.append(block)
+    return kept[::-1]
+
+
+def _only_consumer(sch: s_tir.Schedule, block: Any) -> Stage | None:
+    consumers = sch.get_consumers(block)
+    params = {*map(handle, sch.mod["main"].params)}
+    if len(consumers) != 1 or Stage(sch.get(block)).outputs & params:
+        return None
+    return Stage(sch.get(consumers[0]))
+
+
+def _belongs_in(producer: Stage, consumer: Stage, has_tile: bool) -> bool:
+    body = producer.block.body
+    if producer.reduced or not isinstance(body, tirx.BufferStore) or tiles.factors(consumer):
+        return False
+    loads = consumer.loads_from(producer)
+    if len(loads) * len(collect(body.value, tvm.ir.Expr)) > _MAX_INLINED_NODES:
+        return False
+    if isinstance(body.value, tvm.ir.TensorLoad | tirx.FloatImm | tirx.IntImm):
+        return True
+    if has_tile and not consumer.reduced:
+        return True  # an epilogue can join its tile only if no other stage feeds it
+    # Anything else must be computed once for each element: no broadcast and no sliding window.
+    indices = loads[0].indices
+    axes = [axis for axis in consumer.axes if size(axis) != 1]
+    return (
+        all(structural_equal(load.indices, indices) for load in loads)
+        and all(mentions(indices, axis) for axis in axes)
+        and all(sum(mentions(index, axis) for axis in axes) <= 1 for index in indices)
+    )
+
+
+def _is_epilogue(sch: s_tir.Schedule, block: Any, candidate: Any) -> bool:
+    """Whether `candidate` alone reads the block's result, each element into its own place."""
+    consumer = _only_consumer(sch, block)
+    if consumer is None or consumer.reduced or not consumer.block.same_as(sch.get(candidate)):
+        return False
+    producer, store = Stage(sch.get(block)), consumer.stores[0]
+    return (
+        isinstance(consumer.block.body, tirx.BufferStore)
+        and len(sch.get_producers(candidate)) == 1
+        and structural_equal(store.buffer.shape, producer.stores[0].buffer.shape)
+        and all(
+            structural_equal(load.indices, store.indices) for load in consumer.loads_from(producer)
+        )
+    )

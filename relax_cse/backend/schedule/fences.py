@@ -1,0 +1,97 @@
+"""Keeps TVM's simplifier from looking across the stages of a kernel.
+
+It takes floats for real numbers, and integers for unbounded. Once one stage is inlined into the
+next, it turns `(x + y) - x` into `y`, `x * 0` into 0, and `x + y < x` into `y < 0`. So a value
+that crosses a seam is wrapped in an op that the simplifier does not know, and that goes after its
+last run.
+"""
+
+import itertools
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import s_tir, tirx
+
+from relax_cse.backend.schedule.stages import Stage
+from relax_cse.ir.ffi import collect, handle
+
+_OPAQUE = "tirx.relax_cse_opaque"  # of a value and a tag
+# With one buffer on both sides, these become constants even within a stage.
+_CANCELLING = (tirx.Sub, tirx.EQ, tirx.NE)
+
+for _key, _value in {
+    "TCallEffectKind": 1,  # pure
+    "TVectorizable": True,
+    "TScriptPrinterName": _OPAQUE.removeprefix("tirx."),
+    "default.FLowerIntrinsic": lambda call: call.args[0],
+}.items():
+    if _OPAQUE not in tvm.ir.Op.list_op_names() or tvm.ir.Op.get(_OPAQUE).get_attr(_key) is None:
+        tvm.ir.register_op_attr(_OPAQUE, _key, _value)
+
+
+def with_seams(kernel: tirx.PrimFunc) -> tirx.PrimFunc:
+    """`kernel` must be regular."""
+    written: set[int] = set()
+    # With one tag, `where(c, a // where(c, b, 1), 0)` would lose its guard, yet run both arms.
+    tags = itertools.count(2)
+
+    def crossing(load: Any) -> Any:
+        return _opaque(load, next(tags)) if handle(load.source) in written else load
+
+    def apart(node: Any) -> Any:
+        is_plain = type(node.b) is tvm.ir.TensorLoad or getattr(node.b, "op", None) == _op()
+        return type(node)(node.a, _opaque(node.b, 1)) if is_plain and _is_float(node.b) else node
+
+    def rewrite(block: s_tir.SBlock) -> s_tir.SBlock:
+        stage, store = Stage(block), block.body
+        # A copy hides nothing, and the rules for reductions match their loads.
+        computes = type(store) is tirx.BufferStore and type(store.value) is not tvm.ir.TensorLoad
+        if computes and not stage.reduced:
+            rules = [(tvm.ir.TensorLoad, crossing), *((cls, apart) for cls in _CANCELLING)]
+            body = tvm_ffi.structural_map(store, rules)
+            block = tvm_ffi.structural_map(block, (tirx.BufferStore, lambda _: body))
+        written.update(stage.outputs)
+        return block
+
+    return kernel.with_body(tvm_ffi.structural_map(kernel.body, (s_tir.SBlock, rewrite)))
+
+
+def with_wrapping(kernel: tirx.PrimFunc, is_llvm: bool) -> tirx.PrimFunc:
+    """Let arithmetic on integers from memory wrap around.
+
+    TVM promises LLVM that 32 and 64 bits never overflow, so that is done in twice as many, which
+    LLVM narrows again. The C of a GPU defines the overflow of unsigned types.
+    """
+
+    def wrapping(node: Any) -> Any:
+        dtype = str(node.ty.dtype)
+        bits = dtype.removeprefix("u").removeprefix("int")
+        if bits not in ("32", "64") or not collect(node, tvm.ir.TensorLoad):
+            return node
+        own, safe = f"int{bits}", f"int{2 * int(bits)}" if is_llvm else f"uint{bits}"
+        a, b = (_opaque(_opaque(x.astype(own), 0).astype(safe), 0) for x in (node.a, node.b))
+        return _opaque(type(node)(a, b), 0).astype(dtype)
+
+    def in_store(store: Any) -> Any:
+        total = getattr(getattr(store.value, "a", None), "source", None)
+        if not is_llvm and total is not None and total.same_as(store.buffer):
+            return store  # TVM must still recognise a reduction across threads
+        rules = [(cls, wrapping) for cls in (tirx.Add, tirx.Sub, tirx.Mul)]
+        return tirx.BufferStore(
+            store.buffer, tvm_ffi.structural_map(store.value, rules), store.indices
+        )
+
+    return kernel.with_body(tvm_ffi.structural_map(kernel.body, (tirx.BufferStore, in_store)))
+
+
+def _op() -> Any:
+    return tvm.ir.Op.get(_OPAQUE)
+
+
+def _opaque(value: Any, tag: int) -> Any:
+    return tirx.call_intrin(str(value.ty.dtype), _OPAQUE, value, tag)
+
+
+def _is_float(value: Any) -> bool:
+    return "float" in str(value.ty.dtype)

@@ -1,0 +1,96 @@
+"""Gives each kernel of a module the best schedule that works on it, and says which that was."""
+
+import tvm
+from tvm import tirx
+from tvm.target import Target
+
+from relax_cse.backend import fallbacks, targets
+from relax_cse.backend.build_report import KernelReport, failure
+from relax_cse.backend.graph import workarounds
+from relax_cse.backend.schedule import sums
+from relax_cse.backend.schedule.cpu import rules as cpu
+from relax_cse.backend.schedule.fences import with_seams, with_wrapping
+from relax_cse.backend.schedule.gpu import rules as gpu
+from relax_cse.backend.schedule.gpu.launches import with_safe_launches
+from relax_cse.backend.schedule.stages import copy, irregularity, is_regular
+from relax_cse.ir.ffi import collect
+
+_Scheduled = tuple[tirx.PrimFunc, list[str], str]  # the kernel, its rules, and a note
+
+
+def schedule_kernels(
+    mod: tvm.IRModule, target: Target, enabled: bool
+) -> tuple[tvm.IRModule, list[KernelReport]]:
+    """A GPU runs nothing without threads, so it gets a basic schedule even if not `enabled`."""
+    result, reports = mod.clone(), []
+    for var, kernel in mod.functions_items():
+        if isinstance(kernel, tirx.PrimFunc) and not is_scalar_function(kernel):
+            result[var], rules, note = schedule_kernel(kernel, target, enabled)
+            reports.append(KernelReport(str(var.name_hint), tuple(rules), note))
+            if note.startswith(("tiling failed", "scheduling failed")):
+                fallbacks.warn(f"`{var.name_hint}` is not fully scheduled: {note}")
+    return result, reports
+
+
+def schedule_kernel(kernel: tirx.PrimFunc, target: Target, enabled: bool) -> _Scheduled:
+    target = kernel.attrs.get("target", target)
+    is_gpu = targets.is_gpu(target)
+    is_ours = is_regular(kernel) and not kernel.attrs.get("tirx.is_scheduled")
+    with target:
+        if is_ours:
+            kernel = sums.with_wide_sums(copy(kernel), any_length=not is_gpu)
+            kernel = with_seams(kernel)
+        scheduled, rules, note = _schedule(kernel, target, enabled)
+    if is_ours:
+        scheduled = scheduled if rules else sums.with_sums_started(scheduled)
+        scheduled = with_wrapping(scheduled, target.kind.name == "llvm")
+    if is_gpu:
+        scheduled = with_safe_launches(scheduled)
+    elif not (is_ours or rules):
+        scheduled = workarounds.skipped_if_empty(scheduled)
+    return scheduled.with_attr("tirx.is_scheduled", True) if rules else scheduled, rules, note
+
+
+def is_scalar_function(kernel: tirx.PrimFunc) -> bool:
+    """One that the host runs on numbers alone, such as a check of sizes, is no kernel."""
+    is_on_host = bool(kernel.attrs.get("tirx.is_host_func"))
+    return is_on_host and all(isinstance(each.ty, tvm.ir.PrimType) for each in kernel.params)
+
+
+def _schedule(kernel: tirx.PrimFunc, target: Target, enabled: bool) -> _Scheduled:
+    if kernel.attrs.get("tirx.is_scheduled"):
+        return kernel, ["its own"], ""
+    if kernel.attrs.get("tirx.is_host_func") or not collect(kernel.body, tirx.BufferStore):
+        return kernel, [], "it leaves its work to the host or to other code"
+    if targets.is_gpu(target):
+        if not gpu.needs_threads(kernel):
+            return kernel, ["its own"], ""
+        return _for_gpu(kernel, target, enabled)
+    if not enabled:
+        return kernel, [], "scheduling is off"
+    if target.kind.name != "llvm":
+        return kernel, [], f"there are no rules for the target {target.kind.name}"
+    return _for_cpu(kernel, target)
+
+
+def _for_cpu(kernel: tirx.PrimFunc, target: Target) -> _Scheduled:
+    if reason := irregularity(kernel):
+        return kernel, [], reason
+    note = ""
+    for tile in True, False:
+        try:
+            return *cpu.schedule(copy(kernel), targets.registers(target), tile), note
+        except Exception as error:  # TVM's primitives refuse with errors of many types
+            note = failure("tiling" if tile else "scheduling", error)
+    return kernel, [], note
+
+
+def _for_gpu(kernel: tirx.PrimFunc, target: Target, enabled: bool) -> _Scheduled:
+    notes = [reason] if (reason := irregularity(kernel)) else []
+    for name, attempt in gpu.attempts(kernel, target, enabled):
+        try:
+            if (scheduled := attempt()) is not None:
+                return scheduled, [name], "; ".join(notes)
+        except Exception as error:  # dlight's rules assert what they assume
+            notes.append(failure(f"the {name} rule", error))
+    return kernel, [], "; ".join(notes)

@@ -1,0 +1,234 @@
+"""Runs two modules on the same inputs, and reports the first difference."""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import tvm
+from tvm import relax
+from tvm.target import Target
+
+from relax_cse.backend.build import build, check_module
+from relax_cse.check import evidence, outcomes
+from relax_cse.check.inputs import Case, Plan, UnknownTypeError, generate, is_enough, plans, symbols
+from relax_cse.check.outcomes import Outcome, Tolerance
+from relax_cse.ir import blocks
+from relax_cse.ir.ffi import collect, handle
+from relax_cse.ir.program import entry_points
+from relax_cse.support.arguments import flag
+from relax_cse.support.isolation import ChildError, isolated
+
+Inputs = Sequence[Any] | Mapping[str, Sequence[Any]]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The finding of `check_equivalent`. It is true only if the verdict is "equal"."""
+
+    verdict: Literal["equal", "different", "inconclusive", "failed"]
+    explanation: str
+    function: str | None = None  # that the finding concerns
+    inputs: tuple[Any, ...] | None = field(default=None, repr=False, compare=False)
+    unchecked: str = ""  # what could not be compared for want of a reference, and how to get one
+
+    def __bool__(self) -> bool:
+        return self.verdict == "equal"
+
+    def __str__(self) -> str:
+        place = f" in `{self.function}`" if self.function else ""
+        return f"{self.verdict}{place}: {self.explanation}" + (
+            f". {self.unchecked}" if self.unchecked else ""
+        )
+
+
+def check_equivalent(
+    before: tvm.IRModule,
+    after: tvm.IRModule,
+    inputs: Inputs | None = None,
+    *,
+    rtol: float = 0.0,
+    atol: float = 0.0,
+    seed: int = 0,
+    sizes: Mapping[str, int] | None = None,
+    schedule: bool = False,
+    timeout: float = 600.0,
+) -> Comparison:
+    """Build both modules alike for this CPU, and compare every public function of `before`.
+
+    Args:
+        inputs: The arguments of `main`, or a dict of arguments by function. A function that has
+            none is run on seeded ones.
+        rtol, atol: As for `numpy.isclose`, for floats. If both are 0, the bits must be the same.
+        seed: For the arguments that are generated.
+        sizes: Values for symbolic sizes, by name, in the arguments that are generated.
+        schedule: As for `build`. It runs large models faster, but fusing may change last bits.
+        timeout: The seconds that one build or one call may take.
+    """
+    check_module("before", before)
+    check_module("after", after)
+    flag("schedule", schedule)
+    check_numbers(rtol=rtol, atol=atol, seed=seed, timeout=timeout)
+    tolerance = Tolerance(rtol, atol)
+    return Modules(before, after, tolerance, schedule, timeout).compare(inputs, seed, sizes or {})
+
+
+def _has_computed_branch(mod: tvm.IRModule) -> bool:
+    """Only the conditions that are parameters of public functions are sure to go both ways."""
+    flags = {handle(param) for each in entry_points(mod).values() for param in each.params}
+    branches = (each for _, f in blocks.relax_functions(mod) for each in collect(f, relax.If))
+    return any(handle(branch.cond) not in flags for branch in branches)
+
+
+@dataclass
+class Modules:
+    """Two modules, and how to run them."""
+
+    before: tvm.IRModule
+    after: tvm.IRModule
+    tolerance: Tolerance
+    schedule: bool = False
+    timeout: float = 600.0
+    is_finite: bool = False  # whether to leave out NaNs and infinities
+
+    def compare(self, inputs: Inputs | None, seed: int, sizes: Mapping[str, int]) -> Comparison:
+        names = [*entry_points(self.before)]
+        if not names:
+            raise ValueError("before has no public Relax function to run")
+        given = _given(self.before, names, inputs)
+        _check_sizes(self.before, names, sizes)
+        if missing := sorted(names - entry_points(self.after).keys()):
+            return Comparison("different", "`after` has no such public function", missing[0])
+        doubts = []
+        for name in [name for name in names if name not in given]:
+            try:
+                next(generate(self.before, name, seed, sizes))
+            except UnknownTypeError as error:
+                doubts.append(Comparison("inconclusive", f"{error}; pass `inputs`", name))
+                names.remove(name)
+        result = self._run(plans(self.before, names, given, seed, sizes, self.is_finite))
+        if result and doubts:
+            return doubts[0]
+        if result and _has_computed_branch(self.before):
+            caveat = "; a branch whose condition is computed may not have run"
+            return dataclasses.replace(result, explanation=result.explanation + caveat)
+        return result
+
+    def _run(self, attempts: Iterable[Plan]) -> Comparison:
+        plan: Plan = []
+        results: list[Outcome] = []
+        for attempt in attempts:
+            found = self._attempt(attempt)
+            if isinstance(found, Comparison):
+                return found
+            plan += attempt
+            results += found
+            if is_enough(plan, results):
+                break
+        if doubt := evidence.doubt(plan, results, self.tolerance, [self.before, self.after]):
+            return finding(plan[doubt[0]], "inconclusive", doubt[1])
+        return Comparison("equal", summary(plan, results, self.tolerance))
+
+    def _attempt(self, plan: Plan) -> list[Outcome] | Comparison:
+        """The outcomes of `before`, if those of `after` are the same."""
+        runs: list[list[Outcome]] = []
+        for label, mod in ("before", self.before), ("after", self.after):
+            done: list[Outcome] = []
+            try:
+                with contextlib.closing(self._outcomes(mod, plan)) as results:
+                    for outcome in results:
+                        done.append(outcome)
+                        if runs and self._difference(runs[0][len(done) - 1], outcome):
+                            break
+            except _BuildError as error:
+                return Comparison("failed", f"building `{label}` {error}")
+            except ChildError as error:
+                return finding(plan[min(len(done), len(plan) - 1)], "failed", f"`{label}` {error}")
+            runs.append(done)
+        for index, (old, new) in enumerate(zip(*runs, strict=False)):
+            if found := self._difference(old, new):
+                return self._blame(plan[: index + 1], old, found)
+        return runs[0]
+
+    def _outcomes(self, mod: tvm.IRModule, plan: Plan) -> Generator[Outcome, None, None]:
+        def job() -> Iterator[Any]:
+            # A generic CPU has no fused multiply-add, whose use would depend on the kernel.
+            target = "llvm" if self.schedule else Target("llvm")
+            executable = build(mod, target, optimize=False, schedule=self.schedule)
+            machine = relax.VirtualMachine(executable, tvm.cpu())
+            yield None
+            for name, case in plan:
+                yield outcomes.call(machine[name], case.arguments)
+
+        results = isolated(job, self.timeout)
+        try:
+            next(results)
+        except ChildError as error:
+            raise _BuildError(error) from None
+        yield from results
+
+    def _difference(self, old: Outcome, new: Outcome) -> str | None:
+        return outcomes.difference(old, new, self.tolerance)
+
+    def _blame(self, plan: Plan, old: Outcome, found: str) -> Comparison:
+        """A difference in the last call counts only if `before` agrees with itself."""
+        with contextlib.suppress(ChildError):
+            *_, again = self._outcomes(self.before, plan)
+            if self._difference(old, again):
+                return finding(
+                    plan[-1], "inconclusive", "`before` differs from one run to the next"
+                )
+        return finding(plan[-1], "different", found)
+
+
+def finding(call: tuple[str, Case], verdict: Any, explanation: str) -> Comparison:
+    name, case = call
+    flags = f"with the flags {list(case.flags)}, " if case.flags else ""
+    return Comparison(verdict, flags + explanation, name, case.arguments)
+
+
+def summary(plan: Plan, results: Sequence[Outcome], tolerance: Tolerance) -> str:
+    how = "within the tolerance" if tolerance.rtol or tolerance.atol else "bit for bit"
+    calls = sum(result.error is None for result in results)
+    names = ", ".join(f"`{name}`" for name in dict(plan))
+    return f"{how}, in {calls} call{'s' * (calls != 1)} of {names}"
+
+
+class _BuildError(ChildError):
+    pass
+
+
+def _given(mod: tvm.IRModule, names: list[str], inputs: Inputs | None) -> dict[str, Case]:
+    if inputs is None:
+        return {}
+    by_name = inputs if isinstance(inputs, Mapping) else {"main" if names[1:] else names[0]: inputs}
+    for name, arguments in by_name.items():
+        if name not in names:
+            raise ValueError(f"inputs are for `{name}`, but the public functions are {names}")
+        if not isinstance(arguments, list | tuple):
+            raise TypeError(
+                f"the inputs of `{name}` must be a list, not {type(arguments).__name__}"
+            )
+        if len(arguments) != (count := len(mod[name].params)):
+            raise ValueError(f"`{name}` takes {count} arguments, but inputs has {len(arguments)}")
+    return {name: Case(tuple(arguments)) for name, arguments in by_name.items()}
+
+
+def _check_sizes(mod: tvm.IRModule, names: list[str], sizes: Mapping[str, int]) -> None:
+    if not isinstance(sizes, Mapping) or any(type(n) is not int or n < 0 for n in sizes.values()):
+        raise TypeError(f"sizes must map names to integers from 0 up, not {sizes!r}")
+    known = sorted({str(symbol.name) for name in names for symbol in symbols(mod[name])})
+    if unknown := sorted(sizes.keys() - set(known)):
+        raise ValueError(f"sizes has {unknown}, but the symbolic sizes of parameters are {known}")
+
+
+def check_numbers(**numbers: Any) -> None:
+    for label, number in numbers.items():
+        kinds = int if label == "seed" else int | float
+        if isinstance(number, bool) or not isinstance(number, kinds):
+            kind = "an integer" if label == "seed" else "a number"
+            raise TypeError(f"{label} must be {kind}, not {number!r}")
+        if not 0 <= number < math.inf:
+            raise ValueError(f"{label} must be finite and not negative, not {number!r}")

@@ -1,0 +1,281 @@
+"""Seeded arguments for a function, as NumPy arrays and plain Python values."""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+import tvm
+import tvm_ffi
+from tvm import relax, tirx
+
+from relax_cse.analysis.types import extents
+from relax_cse.check.indices import Use, indexed_extents
+from relax_cse.ir import blocks
+from relax_cse.ir.ffi import collect, handle, op_name
+from relax_cse.ir.program import SIZE_RANGES
+from relax_cse.ops.facts import facts_of
+
+# The first symbolic size in each trial. Floats are of both signs, then positive, then negative,
+# which gets past a `log` and to both sides of most tests of the data. Then values are spread over
+# many magnitudes, then they are zero wherever they may be, and last some are not finite.
+_FIRST_SIZES = (5, 16, 3, 7, 2, 4, 6)
+_MASKS, _WIDE, _ZEROS, _NANS, _INFINITIES = 1, 3, 4, 5, 6
+# For models that take none of those. All axes but the batch then have one size, in turn.
+_LARGER_SIZES = ((8, 16), (64, 96), (224, 256), (4096, 6400))
+_MAX_FLAGS = 5  # all settings of this many are tried, and as many settings of more
+_MAX_INTEGER = 100  # for an index, unless all that happens to it is known
+_WIDEST_INTEGER = 1000  # products of a few such do not overflow 32 bits
+
+
+class Case(NamedTuple):
+    arguments: tuple[Any, ...]
+    flags: tuple[bool, ...] = ()  # the values of the boolean scalars among them
+    sizes: tuple[int, ...] = ()  # of its symbols
+    is_finite: bool = True
+
+
+Plan = list[tuple[str, Case]]  # calls of functions, in order
+
+
+class UnknownTypeError(Exception):
+    """There is no telling what a parameter expects."""
+
+
+def generate(
+    mod: tvm.IRModule,
+    name: str,
+    seed: int,
+    sizes: Mapping[str, int],
+    larger: tuple[int, ...] = (),
+    is_finite: bool = True,
+) -> Iterator[Case]:
+    function = mod[name]
+    indexed = indexed_extents(mod, function)
+    divides = _may_divide(mod)
+    for trial, first in enumerate(_FIRST_SIZES[: _NANS if is_finite else None]):
+        rng = np.random.default_rng([seed, trial])
+        chosen = (
+            {**_alike(function, larger[trial % 2], 2 + trial % 2), **sizes} if larger else sizes
+        )
+        own = _sizes(function, first, chosen)
+        maker = _Maker(rng, trial, own, divides)
+        values = [maker.value(param, indexed[handle(param)]) for param in function.params]
+        if trial >= _NANS and maker.is_finite:
+            return
+        for flags in _settings(maker.flags):
+            pending = iter(flags)
+            arguments = tuple(_with_flags(value, pending) for value in values)
+            yield Case(arguments, flags, (*own.values(),), maker.is_finite)
+
+
+def plans(
+    mod: tvm.IRModule,
+    names: Sequence[str],
+    given: Mapping[str, Case],
+    seed: int,
+    sizes: Mapping[str, int],
+    is_finite: bool,
+) -> Iterator[Plan]:
+    """The usual calls, and then ever larger ones, for use until `is_enough`."""
+    for larger in ((), *_LARGER_SIZES):
+        plan: Plan = [] if larger else [*given.items()]
+        for name in (name for name in names if name not in given):
+            free = _alike(mod[name], 0, 1)
+            is_huge = larger == _LARGER_SIZES[-1] and [*free.values()].count(0) > 1
+            if not larger or (free.keys() - sizes.keys() and not is_huge):
+                plan += [
+                    (name, case) for case in generate(mod, name, seed, sizes, larger, is_finite)
+                ]
+        if plan:
+            yield plan
+
+
+def is_enough(plan: Plan, outcomes: Sequence[Any]) -> bool:
+    """Whether each function has returned for two values of each symbol that had two."""
+    tried, good = defaultdict(set), defaultdict(set)
+    for (name, case), outcome in zip(plan, outcomes, strict=True):
+        for index, size in enumerate(case.sizes):
+            tried[name, index].add(size)
+            if outcome.error is None and case.is_finite:
+                good[name, index].add(size)
+    return bool(plan) and all(len(good[key]) >= min(len(tried[key]), 2) for key in tried)
+
+
+def _alike(function: relax.Function, length: int, batch: int) -> dict[str, int]:
+    found = {str(symbol.name): length for symbol in symbols(function)}
+    for shape in (extents(param.ty) or () for param in function.params):
+        if len(shape) > 1 and isinstance(shape[0], tvm.ir.Var):
+            found[str(shape[0].name)] = batch
+    return found
+
+
+def symbols(function: relax.Function) -> list[Any]:
+    found = collect(list(function.params), tvm.ir.Var)
+    return [*{handle(var): var for var in found if _is_size(var)}.values()]
+
+
+def _is_size(var: Any) -> bool:
+    return isinstance(var.ty, tvm.ir.PrimType) and "int" in str(var.ty.dtype)
+
+
+def _sizes(function: relax.Function, first: int, given: Mapping[str, int]) -> dict[int, int]:
+    """Distinct, so that a mix-up of two shows, and within any bounds that the function states."""
+    lower, upper = (function.attrs.get(f"tir_var_{end}_bound", {}) for end in ("lower", "upper"))
+    ranges, sizes = function.attrs.get(SIZE_RANGES, {}), {}
+    for index, symbol in enumerate(symbols(function)):
+        name, size = symbol.name, first + 2 * index
+        low, high = map(int, ranges.get(name, (lower.get(name, 0), upper.get(name, 1 << 62))))
+        size += low if size < low else 0
+        sizes[handle(symbol)] = given.get(
+            name, size if size <= high else max(high - first % 2, low)
+        )
+    return sizes
+
+
+def _may_divide(mod: tvm.IRModule) -> bool:
+    """Whether some integer may be divided by one that is not a constant."""
+    for function in mod.functions.values():
+        for node in collect(function, relax.Call, tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod):
+            if isinstance(node, relax.Call):
+                divisor = node.args[1] if facts_of(op_name(node)).divides else None
+                divisor = None if isinstance(divisor, tvm.ir.GenericConst) else divisor
+            else:
+                divisor = node.b if collect(node.b, tvm.ir.TensorLoad) else None
+            if divisor is not None and "int" in str(divisor.ty.dtype):
+                return True
+    return False
+
+
+def _settings(count: int) -> list[tuple[bool, ...]]:
+    if count <= _MAX_FLAGS:
+        return list(itertools.product((True, False), repeat=count))
+    drawn = np.random.default_rng(0).random((2**_MAX_FLAGS - 2, count)) < 0.5
+    return [(True,) * count, (False,) * count, *map(tuple, drawn.tolist())]
+
+
+class _Flag(NamedTuple):
+    shape: tuple[int, ...] | None  # None for a bare scalar
+
+
+def _with_flags(value: Any, flags: Iterator[bool]) -> Any:
+    if isinstance(value, _Flag):
+        return next(flags) if value.shape is None else np.full(value.shape, next(flags))
+    return tuple(_with_flags(each, flags) for each in value) if type(value) is tuple else value
+
+
+class _Maker:
+    def __init__(
+        self, rng: np.random.Generator, trial: int, sizes: dict[int, int], divides: bool
+    ) -> None:
+        self._rng, self._trial, self._sizes, self._divides = rng, trial, sizes, divides
+        self._unknown_size = _FIRST_SIZES[trial]
+        self.flags, self.is_finite = 0, True
+
+    def value(self, param: relax.Var, uses: list[Use]) -> Any:
+        limit = self._safe_indices(uses) if uses else None
+        if handle(param) in self._sizes:
+            size = self._sizes[handle(param)]
+            return size if limit is None else min(size, limit[-1])
+        try:
+            return self._of_type(param.ty, limit)
+        except UnknownTypeError:
+            raise UnknownTypeError(f"no value can be made up for `{param.name}`") from None
+
+    def _safe_indices(self, uses: list[Use]) -> range:
+        lows, highs = [], []
+        for extent, (scale, offset, is_exact) in uses:
+            # An unknown extent is at least 1, or no index at all would be safe.
+            last = ((self._evaluate(extent) or 1) - 1 - offset) // scale
+            lows.append(max(0, -(offset // scale)))
+            highs.append(last if is_exact and self._trial == _WIDE else min(last, _MAX_INTEGER - 1))
+        low = max(*lows, int(self._divides and min(highs) > 0))
+        return range(low, max(low, min(highs)) + 1)
+
+    def _of_type(self, ty: Any, limit: range | None) -> Any:
+        if isinstance(ty, tvm.ir.TupleType):
+            return tuple(self._of_type(field, limit) for field in ty.fields)
+        if isinstance(ty, relax.ShapeType):
+            return tvm_ffi.Shape(self._shape(ty.values, ty.ndim))
+        if isinstance(ty, tvm.ir.PrimType):
+            shape, dtype = None, str(ty.dtype)
+        elif isinstance(ty, relax.TensorType):
+            shape = self._shape(getattr(ty.shape, "values", None), ty.ndim)
+            dtype = "float32" if ty.dtype is None else str(ty.dtype.dtype)
+        else:
+            raise UnknownTypeError
+        if dtype == "bool" and np.prod(shape or ()) == 1:
+            self.flags += 1
+            return _Flag(shape)
+        array = np.asarray(self._draw(shape or (), dtype, limit)).astype(dtype)
+        return array.item() if shape is None else array
+
+    def _draw(self, shape: tuple[int, ...], dtype: str, limit: range | None) -> Any:
+        rng, trial = self._rng, self._trial
+        if dtype == "bool":
+            return rng.random(shape) < 0.5
+        if "float" in dtype:
+            values = self._floats(shape, dtype)
+            if (
+                trial < _NANS or limit is not None or not np.size(values)
+            ):  # an index must be a number
+                return values
+            return self._spoiled(np.array(values))
+        if "int" not in dtype:
+            raise UnknownTypeError
+        largest = int(ml_dtypes.iinfo(dtype).max)  # type: ignore[no-untyped-call]
+        if limit is not None:
+            low, high = min(limit[0], largest), min(limit[-1], largest)
+            values = rng.integers(low, high + 1, shape) if trial != _ZEROS else np.full(shape, low)
+            return np.where(rng.random(shape) < 0.2, high, values) if trial == _WIDE else values
+        low = int(self._divides)
+        if trial == _ZEROS:
+            return np.full(shape, low)
+        if trial == _MASKS and np.prod(shape) > 1:  # as an attention mask must be
+            return np.maximum(rng.random(shape) < 0.8, low)
+        # A single integer may count the steps of a recursion.
+        is_wide = trial == _WIDE and np.prod(shape) > 1
+        values = rng.integers(low, min(largest, _WIDEST_INTEGER) + 1 if is_wide else 10, shape)
+        is_signed = (trial == 2 or is_wide) and not dtype.startswith("u")
+        return values * rng.choice([-1, 1], shape) if is_signed else values
+
+    def _floats(self, shape: tuple[int, ...], dtype: str) -> Any:
+        rng, trial = self._rng, self._trial
+        if trial in (0, _NANS, _INFINITIES):
+            return rng.standard_normal(shape, np.float32 if dtype != "float64" else np.float64)
+        if trial == _ZEROS:
+            return np.where(np.arange(math.prod(shape)).reshape(shape) % 2, 0.0, -0.0)
+        if trial == _WIDE:
+            return 10 ** rng.uniform(-3, 2, shape) * rng.choice([-1, -1, 0, 1, 1], shape)
+        return rng.uniform(0.05, 1, shape) * (1 if trial == 1 else -1)
+
+    def _spoiled(self, values: Any) -> Any:
+        """Few enough that some results stay finite."""
+        self.is_finite = False
+        places = self._rng.permutation(values.size)[: min(1 + values.size // 4, 4)]
+        signs = self._rng.permutation([np.inf, -np.inf])
+        values.flat[places] = np.nan if self._trial == _NANS else np.resize(signs, len(places))
+        return values
+
+    def _shape(self, values: Any, ndim: int) -> tuple[int, ...]:
+        if values is None:
+            return (self._unknown_size,) * (1 if ndim < 0 else ndim)
+        shape = [*map(self._evaluate, values)]
+        if any(size is None or size < 0 for size in shape):
+            raise UnknownTypeError
+        return tuple(size or 0 for size in shape)
+
+    def _evaluate(self, extent: Any) -> int | None:
+        if extent is None:
+            return None
+        constants = {
+            handle(var): tirx.IntImm(var.ty.dtype, self._sizes[handle(var)])
+            for var in collect(extent, tvm.ir.Var)
+            if handle(var) in self._sizes
+        }
+        if constants:
+            extent = tvm.sym.Analyzer().simplify(blocks.substitute(extent, constants))
+        return int(extent.value) if isinstance(extent, tirx.IntImm) else None

@@ -1,0 +1,1 @@
+"""Findings, as they appear on a terminal or a page."""

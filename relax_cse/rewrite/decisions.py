@@ -1,0 +1,146 @@
+"""The record of each merge, and of each twin that stayed."""
+
+import contextlib
+import contextvars
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from relax_cse.ir.ffi import handle
+from relax_cse.ir.graph import ALIAS, Node
+from relax_cse.ops.reasons import Obstacle, Reason
+
+_WHY = {
+    Reason.IMPURE: "{subject} has side effects",
+    Reason.WRITES: "{subject} writes in place",
+    Reason.RANDOM: "{subject} is a random draw",
+    Reason.STATEFUL: "{subject} depends on hidden state",
+    Reason.ALLOCATES: "{subject} allocates storage of its own",
+    Reason.COLLECTIVE: "{subject} is a collective, which every worker must issue",
+    Reason.CHECKPOINT: "{subject} marks a checkpoint",
+    Reason.UNKNOWN: "nothing is known about what {subject} calls (see relax_cse.declare)",
+    Reason.EXEMPT: "{subject} is exempt",
+    Reason.OPERAND_WRITTEN: "{subject} may be overwritten in between by {culprit}",
+    Reason.RESULT_WRITTEN: "{subject} may be overwritten in place by {culprit}",
+    Reason.CONSTANT_WRITTEN: "{subject} holds or reads a constant that may be written in place",
+    Reason.KILLED: "{subject} may be freed by {culprit}",
+    Reason.OUT_OF_SCOPE: "{subject} is not in scope where it would be needed",
+    Reason.TYPE: "the type of {subject} does not say all that is needed",
+    Reason.RECOMPUTED: "{subject} is a checkpoint's deliberate recomputation",
+    Reason.SEALED: "its function is Primitive, Composite, Codegen or exempt",
+    Reason.OUTPUT: "{subject} is an output, and keeps storage of its own",
+    Reason.CHEAP: "{subject} costs less to repeat than to store",
+    Reason.TOO_LARGE: "storing {subject} would go over the budget for constants",
+    Reason.UNDEFINED: "{subject} divides by zero, or indexes out of range",
+    Reason.NOT_EVALUATED: "{subject} could not be evaluated",
+}
+
+
+@dataclass(frozen=True)
+class Decision:
+    """What became of a binding that repeats an earlier one. It holds no part of the module."""
+
+    function: str
+    """The global function that holds both bindings."""
+    variable: str
+    """The later variable."""
+    twin: str
+    """The earlier variable. Empty for a constant expression that was not folded."""
+    reason: Reason
+    explanation: str
+    """The decision and its reason, in plain words."""
+    line: int | None = field(default=None, compare=False)
+    """Of the later binding, in the source that it was parsed from."""
+    twin_line: int | None = field(default=None, compare=False)
+    # The handles of the two variables, which tell them from namesakes while their module lives.
+    _handles: tuple[int, int] = field(default=(0, 0), compare=False, repr=False)
+
+    @property
+    def merged(self) -> bool:
+        return self.reason is Reason.EQUAL
+
+    def __str__(self) -> str:
+        return self.explanation
+
+
+@dataclass
+class Record:
+    """What our passes have said since it was opened."""
+
+    decisions: list[Decision] = field(default_factory=list)
+    rewrites: list[int] = field(default_factory=list)  # how many, for each pass
+
+
+_records: contextvars.ContextVar[tuple[Record, ...]] = contextvars.ContextVar(
+    "relax_cse.records", default=()
+)
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[Record]:
+    record = Record()
+    token = _records.set((*_records.get(), record))
+    try:
+        yield record
+    finally:
+        _records.reset(token)
+
+
+@contextlib.contextmanager
+def record_decisions() -> Iterator[list[Decision]]:
+    """Collect, in program order, the decisions of the passes that this thread runs in the block."""
+    with recording() as record:
+        yield record.decisions
+
+
+# A binding, its twin, and why they did not merge. A constant expression has no twin.
+Verdict = tuple[Node, Node | None, Obstacle | None]
+
+
+def publish(function: str, verdicts: list[Verdict]) -> None:
+    """Put verdicts into words, if anyone is recording."""
+    if records := _records.get():
+        decisions = [_decision(function, *verdict) for verdict in verdicts]
+        for record in records:
+            record.decisions += decisions
+
+
+def publish_rewrites(count: int) -> None:
+    for record in _records.get():
+        record.rewrites.append(count)
+
+
+def _decision(function: str, node: Node, twin: Node | None, obstacle: Obstacle | None) -> Decision:
+    names = str(node.var.name), str(twin.var.name) if twin else ""
+    repeats = _describe(node) + (f" repeats {_describe(twin)}" if twin else " is constant")
+    reason, outcome = Reason.EQUAL, "and now reuses it"
+    if obstacle is not None:
+        reason = obstacle.reason
+        outcome = "but " + _WHY[reason].format(
+            subject=_describe(obstacle.subject) if obstacle.subject else "a constant that it reads",
+            culprit=_describe(obstacle.culprit) if obstacle.culprit else "a caller",
+        )
+    lines = _line(node), _line(twin) if twin else None
+    handles = handle(node.var), handle(twin.var) if twin else 0
+    return Decision(function, *names, reason, f"{repeats}, {outcome}", *lines, handles)
+
+
+def _line(node: Node) -> int | None:
+    # A variable that is a binding's whole value has the span of its own definition.
+    value = None if node.kind is ALIAS else node.expr
+    for part in node.binding, value, node.var:
+        if part is not None and (line := getattr(part.span, "line", 0)) > 0:
+            return int(line)
+    return None
+
+
+def _describe(node: Node) -> str:
+    # TVMScript names the result of a bare call `_`.
+    if node.var is not None and node.var.name not in ("", "_"):
+        return f"`{node.var.name}`"
+    if node.op is None and not node.operands:
+        return "an inline value"
+    for callee in node.operands[:1]:
+        name = getattr(callee.expr, "global_symbol", getattr(callee.expr, "name_hint", None))
+        if name and callee.var is None:
+            return f"a call of `{name}`"
+    return f"a call of `{node.op}`" if node.op else "an unnamed value"
