@@ -16,7 +16,7 @@ from benchmarks.extremes import FLAG, TENSOR, Body
 from benchmarks.limits import CASES, calls_in, cse, optimize
 from relax_cse import MAX_NESTING, Limits, PassError, PassManager, Reason
 from relax_cse.ir import ffi, program
-from relax_cse.ir.type_graph import HOPELESS, TANGLED, paths
+from relax_cse.ir.type_graph import INTRACTABLE, LARGE, paths
 
 
 def named(*starts):
@@ -133,7 +133,7 @@ def test_a_fault_beside_shared_tuples_is_found(depth):
     body, x = Body(), relax.Var("x", TENSOR)
     body.bind(ffi.call_of("relax.exp")(relax.TensorType([4], "int32"), x))
     count = paths(shared(body, x, depth).ty)
-    assert count > TANGLED and (count > HOPELESS) == (depth == 60)
+    assert count > LARGE and (count > INTRACTABLE) == (depth == 60)
     with pytest.raises(ValueError, match="input module is invalid: it is not well-formed"):
         optimize(tvm.IRModule({"main": body.function([x], x)}))
 

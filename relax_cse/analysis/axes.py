@@ -46,7 +46,7 @@ def only_moves_unit_axes(permute: Node) -> bool:
 def sliced(call: Node, source: Source = _itself) -> tuple[int, ...] | None:
     """The axes of a `strided_slice`, which are an operand, in their normal spelling."""
     rank = _operand_rank(call, source)
-    axes = [axis.maker.expr for axis in call.operands[1].maker.operands]
+    axes = [axis.definition.expr for axis in call.operands[1].definition.operands]
     if rank <= 0 or {*map(type, axes)} != {tvm.tirx.IntImm}:
         return None
     return tuple([_wrap(axis.value, rank) for axis in axes])

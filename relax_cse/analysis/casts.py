@@ -33,11 +33,11 @@ def loses_type(value: Node) -> bool:
     """
     pending, seen = [value], set()
     while pending:
-        if (node := pending.pop().maker) in seen:
+        if (node := pending.pop().definition) in seen:
             continue
         seen.add(node)
         if node.kind is CALL and node.op is None:
-            if node.operands[0].maker.kind is not LITERAL:
+            if node.operands[0].definition.kind is not LITERAL:
                 return True
         elif node.op in CONVENTIONS and CONVENTIONS[node.op].runs_closure:
             return True

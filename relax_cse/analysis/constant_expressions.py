@@ -45,25 +45,25 @@ class ConstantExpressions:
 
     def inputs(self, node: Node) -> list[Node]:
         """The other expressions that `node` reads."""
-        return [each.maker for each in _leaves(node) if each.maker in self.hazards]
+        return [each.definition for each in _leaves(node) if each.definition in self.hazards]
 
     def growth(self, node: Node) -> int:
         return max(0, size_in_bytes(node.ty) - self._frees[node])
 
     def _is_known(self, operand: Node, user: Node) -> bool:
-        maker = operand.maker
-        if maker.kind is TUPLE:
-            fields = maker.operands
-            return all(f.maker.kind is not TUPLE and self._is_known(f, user) for f in fields)
-        if maker.kind is not LITERAL:
-            if maker not in self.hazards:
+        definition = operand.definition
+        if definition.kind is TUPLE:
+            fields = definition.operands
+            return all(f.definition.kind is not TUPLE and self._is_known(f, user) for f in fields)
+        if definition.kind is not LITERAL:
+            if definition not in self.hazards:
                 return facts_of(user.op).takes_shape and _is_static_shape(operand)
-            return not self._effects.result_written(maker)
-        if not maker.is_tensor_constant:
+            return not self._effects.result_written(definition)
+        if not definition.is_tensor_constant:
             is_kernel = user.op == "relax.call_tir" and operand is user.operands[0]
-            return is_kernel or type(maker.expr) in _SCALARS or _is_static_shape(operand)
-        tensor = maker.expr.value
-        is_plain = maker.ty.vdevice is None and constants.is_readable(tensor)
+            return is_kernel or type(definition.expr) in _SCALARS or _is_static_shape(operand)
+        tensor = definition.expr.value
+        is_plain = definition.ty.vdevice is None and constants.is_readable(tensor)
         return is_plain and not self._effects.is_written_constant(tensor)
 
     def _consider(self, node: Node) -> None:
@@ -84,7 +84,7 @@ class ConstantExpressions:
         elif not all(map(_may_be_safe, found)):
             self.refusals[node] = Obstacle(Reason.UNDEFINED, node)
         else:
-            self.hazards[node] = [each for each in found if each.operand.maker in self.hazards]
+            self.hazards[node] = [each for each in found if each.operand.definition in self.hazards]
             self._frees[node] = frees
 
     def _is_computable(self, call: Node) -> bool:
@@ -99,12 +99,16 @@ class ConstantExpressions:
         return len(read_by(call)) == len(call.operands) or _is_static_tensor(call.operands[0].ty)
 
     def _freed(self, operand: Node) -> int:
-        maker = operand.maker
-        if len(self._graph.users[operand]) > 1 or len(self._graph.users[maker]) > 1:
+        definition = operand.definition
+        if len(self._graph.users[operand]) > 1 or len(self._graph.users[definition]) > 1:
             return 0
-        if not maker.is_tensor_constant:
-            return self._frees.get(maker, 0)
-        return size_in_bytes(maker.ty) if self._analysis.is_named_once(maker.expr.value) else 0
+        if not definition.is_tensor_constant:
+            return self._frees.get(definition, 0)
+        return (
+            size_in_bytes(definition.ty)
+            if self._analysis.is_named_once(definition.expr.value)
+            else 0
+        )
 
 
 def read_by(node: Node) -> Sequence[Node]:
@@ -116,7 +120,7 @@ def _leaves(node: Node) -> list[Node]:
     return [
         leaf
         for operand in read_by(node)
-        for leaf in (operand.maker.operands if operand.maker.kind is TUPLE else [operand])
+        for leaf in (operand.definition.operands if operand.definition.kind is TUPLE else [operand])
     ]
 
 
@@ -136,7 +140,7 @@ def _is_static_tensor(ty: object) -> bool:
 
 
 def _may_be_safe(hazard: Hazard) -> bool:
-    maker = hazard.operand.maker
-    if maker.kind is not LITERAL:
+    definition = hazard.operand.definition
+    if definition.kind is not LITERAL:
         return True
-    return maker.is_tensor_constant and hazard.is_safe(maker.expr.value.numpy())
+    return definition.is_tensor_constant and hazard.is_safe(definition.expr.value.numpy())

@@ -99,7 +99,7 @@ class Costs:
 
     def _largest_read(self, node: Node) -> Recursive[int]:
         """The size of the largest tensor from which a run of cheap ops makes `node`."""
-        node = node.maker
+        node = node.definition
         if node not in self._read_bytes:
             if node.kind is TUPLE or (node.kind is CALL and self.work(node) in CHEAP):
                 sizes = []

@@ -54,8 +54,8 @@ def hazards(call: Node) -> list[Hazard] | None:
         return []
     if call.op in ("relax.take", "relax.gather_elements"):
         pairs = [(others[0], sizes[axes.named(call) or 0])]
-    elif call.op == "relax.index_tensor" and others[0].maker.kind is TUPLE:
-        pairs = list(zip(others[0].maker.operands, sizes, strict=False))
+    elif call.op == "relax.index_tensor" and others[0].definition.kind is TUPLE:
+        pairs = list(zip(others[0].definition.operands, sizes, strict=False))
     else:
         return None
     bounds: dict[Node, int] = {}

@@ -2,10 +2,10 @@
 
 from relax_cse.ir.graph import Graph, Node
 from relax_cse.ir.program import Program
-from relax_cse.ir.type_graph import COMPOUND, HOPELESS, TANGLED, Known, paths
+from relax_cse.ir.type_graph import COMPOUND, INTRACTABLE, LARGE, Known, paths
 
 
-def tangled(graph: Graph, limit: int = TANGLED) -> set[Node]:
+def with_large_types(graph: Graph, limit: int = LARGE) -> set[Node]:
     """The nodes that have, name or hold a value whose type has more than `limit` paths."""
     known: Known[int] = {}
     nodes = [*graph.nodes, graph.root]
@@ -23,6 +23,6 @@ def tangled(graph: Graph, limit: int = TANGLED) -> set[Node]:
     return found
 
 
-def is_hopeless(program: Program) -> bool:
+def is_intractable(program: Program) -> bool:
     """Whether TVM cannot be expected to get through the whole module."""
-    return any(tangled(graph, HOPELESS) for graph in program.graphs.values())
+    return any(with_large_types(graph, INTRACTABLE) for graph in program.graphs.values())

@@ -9,7 +9,7 @@ import tvm
 from tvm import relax
 
 from relax_cse.ir.ffi import handle, is_missing, items, structural_equal, type_leaves
-from relax_cse.ir.type_graph import COMPOUND, TANGLED, parts_of, paths
+from relax_cse.ir.type_graph import COMPOUND, LARGE, parts_of, paths
 
 _IMMUTABLE = (relax.ShapeType, tvm.ir.PrimType, tvm.ir.StringType)
 
@@ -103,8 +103,8 @@ def are_identical(left: Any, right: Any, known: set[tuple[int, int]] | None = No
     return handle(left) == handle(right) or _leafwise(structural_equal, left, right, known)
 
 
-def is_tangled(ty: Any) -> bool:
-    return paths(ty) > TANGLED
+def is_large(ty: Any) -> bool:
+    return paths(ty) > LARGE
 
 
 def is_narrower(offered: Any, wanted: Any) -> bool:
@@ -115,7 +115,7 @@ def is_narrower(offered: Any, wanted: Any) -> bool:
 def _is_narrower_leaf(offered: Any, wanted: Any) -> bool:
     if is_missing(offered) or is_missing(wanted):
         return False
-    # A tensor with no device may still be given one, and not the one that its twin has.
+    # A tensor with no device may still be given one, and not the one that its duplicate has.
     devices = getattr(offered, "vdevice", None), getattr(wanted, "vdevice", None)
     return structural_equal(*devices) and bool(wanted.is_base_of(offered))
 
@@ -130,7 +130,7 @@ def _leafwise(
     if type(left) not in COMPOUND:
         return holds(left, right)
     known = set() if known is None else known
-    # Each pair comes with its test. Tangled functions pass only if their parts are identical.
+    # Each pair comes with its test. Large functions pass only if their parts are identical.
     pending, seen = [(holds, left, right)], set()
     while pending:
         test, left, right = pending.pop()
@@ -138,7 +138,7 @@ def _leafwise(
         if pair[0] == pair[1] or pair in known or (test, pair) in seen:
             continue
         seen.add((test, pair))
-        if type(left) is type(right) is relax.FuncType and is_tangled(left) and is_tangled(right):
+        if type(left) is type(right) is relax.FuncType and is_large(left) and is_large(right):
             if left.purity != right.purity:
                 return False
             test = structural_equal

@@ -15,7 +15,7 @@ _MAX_STEPS = 8  # back along ops that spread a value, which keeps the cost linea
 def uniform_value(node: Node, effects: Effects) -> float | None:
     """The value of every element of `node`, if there is one and it is never overwritten."""
     for _ in range(_MAX_STEPS):
-        node = node.maker
+        node = node.definition
         if effects.result_written(node) or (node.op and not effects.calls.is_plain(node.op)):
             return None
         if node.is_tensor_constant:

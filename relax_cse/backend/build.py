@@ -14,7 +14,7 @@ from relax_cse.backend.fallbacks import without_failing_schedules
 from relax_cse.backend.lowering import as_kernels, from_kernels, lower
 from relax_cse.backend.schedule.scheduling import schedule_kernel
 from relax_cse.ir.program import Program, paused_collector
-from relax_cse.pipeline.well_formed import complaint
+from relax_cse.pipeline.well_formed import diagnostic
 from relax_cse.support.arguments import flag
 from relax_cse.support.streams import without_lines
 
@@ -85,7 +85,7 @@ def check_module(label: str, mod: Any) -> None:
         raise TypeError(f"{label} must be a tvm.IRModule, not {type(mod).__name__}")
     try:
         with paused_collector():
-            found = complaint(Program(mod))
+            found = diagnostic(Program(mod))
     except ValueError as error:
         found = str(error)
     if found is not None:

@@ -62,14 +62,14 @@ def generate(
             {**_alike(function, larger[trial % 2], 2 + trial % 2), **sizes} if larger else sizes
         )
         own = _sizes(function, first, chosen)
-        maker = _Maker(rng, trial, own, divides)
-        values = [maker.value(param, indexed[handle(param)]) for param in function.params]
-        if trial >= _NANS and maker.is_finite:
+        generator = _Generator(rng, trial, own, divides)
+        values = [generator.value(param, indexed[handle(param)]) for param in function.params]
+        if trial >= _NANS and generator.is_finite:
             return
-        for flags in _settings(maker.flags):
+        for flags in _settings(generator.flags):
             pending = iter(flags)
             arguments = tuple(_with_flags(value, pending) for value in values)
-            yield Case(arguments, flags, (*own.values(),), maker.is_finite)
+            yield Case(arguments, flags, (*own.values(),), generator.is_finite)
 
 
 def plans(
@@ -167,7 +167,7 @@ def _with_flags(value: Any, flags: Iterator[bool]) -> Any:
     return tuple(_with_flags(each, flags) for each in value) if type(value) is tuple else value
 
 
-class _Maker:
+class _Generator:
     def __init__(
         self, rng: np.random.Generator, trial: int, sizes: dict[int, int], divides: bool
     ) -> None:

@@ -21,9 +21,9 @@ class Edits:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.mentions = Mentions()
-        # A duplicate is bound to its survivor, and its users name that wherever they may.
-        self.survivors: dict[Node, Node] = {}
-        self.respelled: set[Node] = set()  # duplicates that take their survivor's type
+        # A duplicate is bound to its replacement, and its users name that wherever they may.
+        self.replacements: dict[Node, Node] = {}
+        self.respelled: set[Node] = set()  # duplicates that take their replacement's type
         self.rewrites: dict[Node, Rewrite] = {}  # of bindings, and of inline literals
         self.dropped: set[Node] = set()
         self.promoted: dict[Node, str] = {}  # block-local variables to output, and by what name
@@ -34,34 +34,38 @@ class Edits:
         return bool(self.nodes() or self.symbols)
 
     def nodes(self) -> set[Node]:
-        return {*self.survivors, *self.rewrites, *self.dropped, *self.promoted, *self.hoisted}
+        return {*self.replacements, *self.rewrites, *self.dropped, *self.promoted, *self.hoisted}
 
     def operand(self, used: Node, user: Node) -> Node:
         """What `user` should name in place of `used`."""
-        survivor = self.survivors.get(used)
-        if survivor is None or user.scope.sealed:
+        replacement = self.replacements.get(used)
+        if replacement is None or user.scope.sealed:
             return used
-        if not (in_scope(survivor, user) or survivor in self.promoted or survivor in self.hoisted):
+        if not (
+            in_scope(replacement, user)
+            or replacement in self.promoted
+            or replacement in self.hoisted
+        ):
             return used
         if not in_same_function(user, used):
             closure = self.graph.function_around(user)
-            if survivor not in self.graph.captures(closure):
+            if replacement not in self.graph.captures(closure):
                 return used
-        return survivor
+        return replacement
 
     def operands(self, node: Node) -> list[Node]:
         """What `node` names once the edits are made."""
-        if node in self.survivors:
-            return [self.survivors[node]]
+        if node in self.replacements:
+            return [self.replacements[node]]
         used = self.rewrites[node].operands if node in self.rewrites else node.operands
         return [self.operand(operand, node) for operand in used]
 
-    def can_replace_in_types(self, duplicate: Node, survivor: Node) -> bool:
+    def can_replace_in_types(self, duplicate: Node, replacement: Node) -> bool:
         """Types must agree with values, so they follow a merge everywhere or forbid it."""
         if not may_occur_in_types(duplicate):
             return True
         var = handle(duplicate.var)
-        if survivor.is_block_local and not duplicate.is_block_local and self.users_by_type(var):
+        if replacement.is_block_local and not duplicate.is_block_local and self.users_by_type(var):
             return False
         return self.is_only_named_in_body(var, duplicate)
 

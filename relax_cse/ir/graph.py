@@ -50,14 +50,14 @@ REFERENCES = frozenset({LITERAL, ALIAS, TUPLE, FIELD, CAST, FUNCTION})
 class Scope:
     """A function body, a branch or a dataflow block. It covers positions `start` to `end`."""
 
-    __slots__ = ("end", "function", "is_dataflow", "parent", "rival", "sealed", "start")
+    __slots__ = ("end", "function", "is_dataflow", "opposite", "parent", "sealed", "start")
 
     def __init__(self, parent: Scope | None, start: int) -> None:
         self.parent = parent
         self.start = self.end = start
         self.function: Scope = parent.function if parent else self
         self.is_dataflow = False
-        self.rival: Scope | None = None  # of a false branch, the true one: they never both run
+        self.opposite: Scope | None = None  # of a false branch, the true one: they never both run
         self.sealed: bool = parent.sealed if parent else False  # nothing in it may be rewritten
 
     @property
@@ -108,10 +108,10 @@ class Node:
         self.var: Any = None  # None if inline
         self.binding: Any = None
         self.bodies: tuple[Body, ...] = ()
-        self.origin: Node | None = None  # see `maker`
+        self.origin: Node | None = None  # see `definition`
 
     @property
-    def maker(self) -> Node:
+    def definition(self) -> Node:
         """The node that made this very object, behind any aliases, casts and known fields."""
         return self.origin or self
 
@@ -220,7 +220,7 @@ class Graph:
         return users
 
     @functools.cached_property
-    def definitions(self) -> dict[Node, list[int]]:
+    def defined_symbols(self) -> dict[Node, list[int]]:
         """The handles of the symbols that each parameter and cast defines, in order.
 
         A symbol that is in scope already is checked there, not defined.
@@ -243,7 +243,7 @@ class Graph:
     def definers(self) -> dict[int, list[Node]]:
         """Where each symbol is defined, by handle. Scopes that do not nest may each define one."""
         definers: dict[int, list[Node]] = {}
-        for node, symbols in self.definitions.items():
+        for node, symbols in self.defined_symbols.items():
             for symbol in symbols:
                 definers.setdefault(symbol, []).append(node)
         return definers

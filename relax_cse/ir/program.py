@@ -95,14 +95,14 @@ class Program:
 
     def resolve(self, callee: Node) -> Callee:
         """What is known of the function that the value `callee` is."""
-        maker = callee.maker
-        if maker.kind is FUNCTION:
-            return Callee(function=maker)
-        cls = type(maker.expr) if maker.kind is LITERAL else None
+        definition = callee.definition
+        if definition.kind is FUNCTION:
+            return Callee(function=definition)
+        cls = type(definition.expr) if definition.kind is LITERAL else None
         if cls is tvm.ir.GlobalVar:
-            name = str(maker.expr.name_hint)
+            name = str(definition.expr.name_hint)
         elif cls is relax.ExternFunc:  # the virtual machine looks in the module first
-            name = str(maker.expr.global_symbol)
+            name = str(definition.expr.global_symbol)
         else:
             return Callee()
         target: Any = self.functions.get(name)

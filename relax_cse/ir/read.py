@@ -86,7 +86,7 @@ class _Reader:
         elif node.kind is IF:
             true = yield self._body(expr.true_branch, self._open(scope), [], depth)
             false = yield self._body(expr.false_branch, self._open(scope), [], depth)
-            false.scope.rival = true.scope
+            false.scope.opposite = true.scope
             node.bodies = (true, false)
         return self._finish(node)
 
@@ -237,13 +237,13 @@ class _Reader:
         self._steps.append(node)
         kind = node.kind
         if kind is ALIAS or kind is CAST:
-            node.origin = node.operands[0].maker
-        elif kind is FIELD and (whole := node.operands[0].maker).kind is TUPLE:
+            node.origin = node.operands[0].definition
+        elif kind is FIELD and (whole := node.operands[0].definition).kind is TUPLE:
             if not 0 <= node.expr.index < len(whole.operands):
                 raise self._invalid(
                     f"it reads field {node.expr.index} of a tuple of {len(whole.operands)}"
                 )
-            node.origin = whole.operands[node.expr.index].maker
+            node.origin = whole.operands[node.expr.index].definition
         return node
 
     def _define(self, var: Any, node: Node) -> None:

@@ -20,10 +20,10 @@ Known = dict[int, tuple[Any, T]]
 
 COMPOUND = frozenset({tvm.ir.TupleType, relax.FuncType})
 
-TANGLED = 1 << 12
+LARGE = 1 << 12
 """A type with more paths than this takes TVM tens of milliseconds, and is kept from it."""
 
-HOPELESS = 1 << 20
+INTRACTABLE = 1 << 20
 """One with more than this takes it seconds at each mention, or for ever."""
 
 

@@ -76,7 +76,7 @@ class ScopedWalk:
     def candidates(self, key: Hashable, user: Node) -> list[Node]:
         """The variables under `key` that `user` may reuse.
 
-        A node is the first candidate under itself, so one that has no twin needs no entry.
+        A node is the first candidate under itself, so one that has no duplicate needs no entry.
         """
         offered = self._table.get(key) or ((key,) if isinstance(key, Node) else ())
         return [node for node in offered if node is not user and self._reusable(node, user)]

@@ -63,8 +63,8 @@ class _Writer:
 
     def _edit(self, node: Node) -> None:
         edits = self._edits
-        if node in edits.survivors:
-            self._merge(node, edits.survivors[node])
+        if node in edits.replacements:
+            self._merge(node, edits.replacements[node])
         elif node in edits.dropped:
             self._bind(node, None)
         elif node in edits.rewrites:
@@ -80,8 +80,8 @@ class _Writer:
             )
             self._bind(node, None)
 
-    def _merge(self, node: Node, survivor: Node) -> None:
-        value = self._name(survivor)
+    def _merge(self, node: Node, replacement: Node) -> None:
+        value = self._name(replacement)
         if node in self._edits.dropped:
             self._bind(node, None)
         else:

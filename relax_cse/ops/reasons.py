@@ -1,4 +1,4 @@
-"""Why a binding was merged with its twin, or why it was not."""
+"""Why a binding was merged with its duplicate, or why it was not."""
 
 import enum
 from typing import NamedTuple

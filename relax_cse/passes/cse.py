@@ -2,12 +2,12 @@
 
 One walk goes over each function in program order. For each binding:
 
-1. `Twins` gives its leader, the first node that computes the same thing.
-2. The walk gives the candidates: the leader's twins that are in scope here.
+1. `Classes` gives its leader, the first node that computes the same thing.
+2. The walk gives the candidates: the leader's duplicates that are in scope here.
 3. It merges into the earliest candidate that no obstacle rules out, or else becomes one itself.
 
-A merge gives the duplicate its survivor's value number. So their users are twins in turn, and one
-walk finds everything.
+A merge gives the duplicate its replacement's value number. So their users are duplicates in turn,
+and one walk finds everything.
 """
 
 import functools
@@ -17,7 +17,7 @@ import tvm
 import tvm_ffi
 
 from relax_cse.analysis.effects.effects import Effects, is_recomputed
-from relax_cse.analysis.numbering.classes import Fit, Twins
+from relax_cse.analysis.numbering.classes import Classes, Fit
 from relax_cse.analysis.numbering.values import Values
 from relax_cse.ir.edits import Edits
 from relax_cse.ir.graph import ALIAS, CALL, REFERENCES, Node
@@ -31,7 +31,7 @@ from relax_cse.support.arguments import names
 
 NAME = "relax_cse.EliminateCommonSubexpr"
 
-# Twins that stay candidates side by side differ in their types, and there are few in any real
+# Duplicates that stay candidates side by side differ in their types, and there are few in any real
 # program. The bound keeps the cost linear in a contrived one.
 _MAX_KEPT = 8
 
@@ -70,9 +70,9 @@ def _eliminate(program: Program, call_only: bool, exempt: frozenset[str]) -> tvm
         eliminator = Eliminator(edits, effects, call_only)
         eliminator.run()
         decisions.publish(name, with_lookalikes(eliminator.verdicts, edits, effects, call_only))
-        if edits.survivors:
+        if edits.replacements:
             rewritten[program.mod.get_global_var(name)] = write(edits)
-            count += len(edits.survivors)
+            count += len(edits.replacements)
     decisions.publish_rewrites(count)
     return program.with_functions(rewritten)
 
@@ -93,12 +93,12 @@ class Eliminator:
         self._call_only = call_only
         self._walk = ScopedWalk(graph, reusable)
         self._values = Values(graph, effects.constant_key)
-        self._twins = Twins(self._values)
-        self._leaders: dict[Node, Node] = {}  # of the bindings that have a twin
+        self._classes = Classes(self._values)
+        self._leaders: dict[Node, Node] = {}  # of the bindings that have a duplicate
         self.verdicts: list[decisions.Verdict] = []
 
     def run(self) -> None:
-        leader_of = self._twins.add
+        leader_of = self._classes.add
         for node in self._nodes():
             leader = leader_of(node)
             if leader is node and node.kind is CALL:
@@ -107,15 +107,15 @@ class Eliminator:
                 continue
             if node.kind is CALL or not self._call_only:
                 if leader is not node:
-                    self._visit_twin(node, leader)
+                    self._visit_duplicate(node, leader)
                 elif node.kind is ALIAS:
                     self._visit_alias(node)
-            self._visit_heir(node)
+            self._visit_export(node)
 
     def _nodes(self) -> Iterable[Node]:
         return self._walk
 
-    def _visit_twin(self, node: Node, leader: Node) -> None:
+    def _visit_duplicate(self, node: Node, leader: Node) -> None:
         self._leaders[node] = leader
         candidates = self._walk.candidates(leader, node)
         if not candidates and leader.binding is not None:
@@ -133,7 +133,7 @@ class Eliminator:
                 kept.append(candidate)
                 obstacle = self._unsuited(candidate, node)
             # The users of `node` were checked against its type, and are not inferred again.
-            if obstacle is None and (fit := self._twins.fit(candidate.ty, node.ty)):
+            if obstacle is None and (fit := self._classes.fit(candidate.ty, node.ty)):
                 self._merge(node, candidate, fit)
                 return
             refusals.append((node, candidate, obstacle or Obstacle(Reason.TYPE, candidate)))
@@ -142,7 +142,7 @@ class Eliminator:
         self._walk.offer(key, [node] if is_recomputed(node) else [*kept[:_MAX_KEPT], node])
 
     def _spoiled(self, candidate: Node, node: Node) -> Obstacle | None:
-        """What rules `candidate` out for `node` and for all later twins, so that it can go."""
+        """What rules `candidate` out for `node` and for all later duplicates, so that it can go."""
         effects = self._effects
         if node.scope.sealed:
             return Obstacle(Reason.SEALED)
@@ -165,34 +165,34 @@ class Eliminator:
             return self._effects.killed(node)
         return self._effects.result_written(node)
 
-    def _merge(self, duplicate: Node, survivor: Node, fit: Fit) -> None:
+    def _merge(self, duplicate: Node, replacement: Node, fit: Fit) -> None:
         # The bodies of the duplicate go, and what was decided inside them with them.
         while self.verdicts and self.verdicts[-1][0].position > duplicate.start:
             self.verdicts.pop()
-        self.verdicts.append((duplicate, survivor, None))
-        self._values.equate(duplicate, survivor)
-        self._edits.survivors[duplicate] = survivor
+        self.verdicts.append((duplicate, replacement, None))
+        self._values.equate(duplicate, replacement)
+        self._edits.replacements[duplicate] = replacement
         if fit is Fit.RESPELLED:
             self._edits.respelled.add(duplicate)
 
-    # Two kinds of binding need more: heirs and aliases.
+    # Two kinds of binding need more: exports of a block, and aliases.
 
-    def _visit_heir(self, heir: Node) -> None:
+    def _visit_export(self, export: Node) -> None:
         """A variable that passes on a block-local value stands for it once the block has ended."""
         source = self._values.source
-        for local in self._edits.survivors.get(heir, heir), source(heir):
-            if not local.is_block_local or (heir.is_block_local and heir.scope is local.scope):
+        for local in self._edits.replacements.get(export, export), source(export):
+            if not local.is_block_local or (export.is_block_local and export.scope is local.scope):
                 continue
             key = self._leaders.get(local, local)
-            candidates = self._walk.candidates(key, heir)
+            candidates = self._walk.candidates(key, export)
             holders = (each for each in candidates if source(each) is source(local))
-            if all(outlasts(heir, each) for each in holders):
-                self._walk.offer(key, [*candidates, heir])
+            if all(outlasts(export, each) for each in holders):
+                self._walk.offer(key, [*candidates, export])
 
     def _visit_alias(self, alias: Node) -> None:
         """An alias repeats another of the same variable, unless either is what a merge leaves.
 
-        Merges leave aliases that are unused wherever their survivor is in scope. Merging those
+        Merges leave aliases that are unused wherever their replacement is in scope. Merging those
         in turn would give every second run something to change.
         """
         if alias.scope.sealed:

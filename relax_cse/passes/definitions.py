@@ -10,7 +10,7 @@ from tvm import relax
 
 from relax_cse.analysis import constants
 from relax_cse.analysis.call_graph import callees_first, name_of
-from relax_cse.analysis.large_types import tangled
+from relax_cse.analysis.large_types import with_large_types
 from relax_cse.ir.edits import Edits, Rewrite
 from relax_cse.ir.ffi import collect, handle
 from relax_cse.ir.graph import Graph, Node
@@ -75,7 +75,7 @@ def _candidates(sweep: Sweep) -> set[str]:
 
 def _is_comparable(graph: Graph, sweep: Sweep) -> bool:
     """TVM follows each path in a type, and ignores a constant's device and any writes to it."""
-    if tangled(graph):
+    if with_large_types(graph):
         return False
     tensors = (node.expr.value for node in _constants(graph))
     is_written = sweep.analysis.effects.is_written_constant

@@ -101,26 +101,28 @@ class _Batch:
         return relax.Call(old.op, args, old.attrs, old.ty_args)
 
     def _argument(self, operand: Node, hazards: dict[Node, Hazard]) -> Any:
-        if operand.maker.kind is TUPLE:
-            return relax.Tuple([self._argument(each, hazards) for each in operand.maker.operands])
+        if operand.definition.kind is TUPLE:
+            return relax.Tuple(
+                [self._argument(each, hazards) for each in operand.definition.operands]
+            )
         value, hazard = self._name(operand), hazards.get(operand)
         # One bad value must not fault the whole batch. What comes of it is thrown away.
         return hazard.defused(value) if hazard else value
 
     def _name(self, operand: Node) -> Any:
-        maker = operand.maker
+        definition = operand.definition
         if type(operand.ty) is relax.ShapeType:
             return relax.ShapeExpr(types.static_extents(operand.ty))
-        if maker.kind is not LITERAL:
-            return self._names[maker]
-        if type(maker.expr) is tvm.ir.GlobalVar:
-            name, _, kernel = self._program.resolve(maker)
+        if definition.kind is not LITERAL:
+            return self._names[definition]
+        if type(definition.expr) is tvm.ir.GlobalVar:
+            name, _, kernel = self._program.resolve(definition)
             if name not in self._kernels:
                 private = kernel.without_attr("global_symbol")
                 self._kernels[name or ""] = self._builder.add_func(private, name)
             return self._kernels[name or ""]
-        if operand.var is None or not maker.is_tensor_constant:
-            return maker.expr
-        if maker not in self._names:
-            self._names[maker] = self._builder.emit(maker.expr)
-        return self._names[maker]
+        if operand.var is None or not definition.is_tensor_constant:
+            return definition.expr
+        if definition not in self._names:
+            self._names[definition] = self._builder.emit(definition.expr)
+        return self._names[definition]

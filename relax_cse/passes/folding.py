@@ -102,7 +102,7 @@ class _Plan:
                 self.jobs.append(Job(node, found.hazards[node]))
                 needed.update(found.inputs(node))
         self.jobs.reverse()
-        risky = [hazard.operand.maker for job in self.jobs for hazard in job.hazards]
+        risky = [hazard.operand.definition for job in self.jobs for hazard in job.hazards]
         self.wanted = list(dict.fromkeys([*self._kept, *risky]))
         self.growth = sum(
             found.growth(node) for node in self._kept if size_in_bytes(node.ty) > _TINY
@@ -126,7 +126,7 @@ class _Plan:
         for node, hazards in self.jobs:
             if not spoiled.isdisjoint(self._found.inputs(node)):
                 spoiled.add(node)
-            elif not all(each.is_safe(values[each.operand.maker].numpy()) for each in hazards):
+            elif not all(each.is_safe(values[each.operand.definition].numpy()) for each in hazards):
                 spoiled.add(node)
                 self._notes.add(node.var)
         for node in self._kept:

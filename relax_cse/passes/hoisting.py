@@ -5,7 +5,7 @@ from collections import defaultdict
 from relax_cse.analysis import types
 from relax_cse.analysis.effects.effects import is_recomputed
 from relax_cse.analysis.effects.outputs import is_local_reshape
-from relax_cse.analysis.numbering.classes import Fit, Twins
+from relax_cse.analysis.numbering.classes import Classes, Fit
 from relax_cse.analysis.numbering.values import Values
 from relax_cse.ir.graph import CALL, FUNCTION, IF, REFERENCES, Node, Scope
 from relax_cse.ir.symbols import may_occur_in_types
@@ -34,17 +34,17 @@ class _Hoister:
         self._rewriter = rewriter
         self._owners = owners
         self._values = Values(rewriter.graph, rewriter.effects.constant_key)
-        self._twins = Twins(self._values)
+        self._classes = Classes(self._values)
         self._guards: dict[Scope, Node] = {}  # the first effect or check in each branch
         self._offered: dict[tuple[Scope, Node], Node] = {}  # by true branch and leader
-        # For each `if`, bindings of its false branch and their twins in the true one.
+        # For each `if`, bindings of its false branch and their duplicates in the true one.
         self._pairs: defaultdict[Node, dict[Node, Node]] = defaultdict(dict)
         self._paired: dict[Node, Node] = {}  # both of a pair, and the last `if` that they met in
         self._merged: dict[Node, Node] = {}  # the pairs that move
 
     def run(self) -> None:
         for node in self._rewriter.graph.nodes:
-            leader, branch = self._twins.add(node), node.scope.body
+            leader, branch = self._classes.add(node), node.scope.body
             moved = self._move(node) if node in self._pairs else []
             if node.binding is None or branch not in self._owners:
                 continue
@@ -53,24 +53,24 @@ class _Hoister:
             # A closure keeps to the variables that it has captured, so they must stay in its reach.
             elif len(self._rewriter.graph.functions) == 1 or not any(each.bodies for each in moved):
                 for each in moved:
-                    self._visit(each, self._twins.add_again(each), branch)
+                    self._visit(each, self._classes.add_again(each), branch)
             if branch not in self._guards and self._rewriter.analysis.liveness.must_run(node):
                 self._guards[branch] = node
         self._merge()
         self._promote()
 
     def _visit(self, node: Node, leader: Node, branch: Scope) -> None:
-        if branch.rival is None:
+        if branch.opposite is None:
             self._offered.setdefault((branch, leader), node)
             return
-        twin, owner = self._offered.get((branch.rival, leader)), self._owners[branch]
-        if twin is None or self._paired.get(twin) is owner:
+        partner, owner = self._offered.get((branch.opposite, leader)), self._owners[branch]
+        if partner is None or self._paired.get(partner) is owner:
             return
-        is_alike = self._twins.fit(twin.ty, node.ty) is Fit.IDENTICAL
-        if is_alike and self._can_move(node, branch) and self._can_move(twin, branch.rival):
-            self._values.equate(node, twin)
-            self._pairs[owner][node] = twin
-            self._paired[node] = self._paired[twin] = owner
+        is_alike = self._classes.fit(partner.ty, node.ty) is Fit.IDENTICAL
+        if is_alike and self._can_move(node, branch) and self._can_move(partner, branch.opposite):
+            self._values.equate(node, partner)
+            self._pairs[owner][node] = partner
+            self._paired[node] = self._paired[partner] = owner
 
     def _can_move(self, node: Node, branch: Scope) -> bool:
         rewriter, effects = self._rewriter, self._rewriter.effects
@@ -122,52 +122,54 @@ class _Hoister:
         return True
 
     def _move(self, owner: Node) -> list[Node]:
-        """Put the twins that are worth it ahead of `owner`, and return them."""
+        """Put the duplicates that are worth it ahead of `owner`, and return them."""
         pairs = self._worthwhile(self._pairs[owner])
         self._merged |= pairs
         self._rewriter.edits.hoisted |= dict.fromkeys(pairs.values(), owner)
-        return sorted(pairs.values(), key=lambda twin: twin.position)
+        return sorted(pairs.values(), key=lambda partner: partner.position)
 
     def _worthwhile(self, pairs: dict[Node, Node]) -> dict[Node, Node]:
         """The pairs that do real work, and those that these need. The rest fuse where they are."""
         users, costs = self._rewriter.graph.users, self._rewriter.analysis.costs
         needed: set[Node] = set()
         chosen = {}
-        for node, twin in reversed(pairs.items()):
+        for node, partner in reversed(pairs.items()):
             is_free = node.kind in REFERENCES or any(
                 is_local_reshape(each) or costs.is_free_to_repeat(each, users.get(each, []))
-                for each in (node, twin)
+                for each in (node, partner)
             )
-            if not is_free or node in needed or twin in needed:
-                chosen[node] = twin
-                needed.update(self._inputs(twin))
+            if not is_free or node in needed or partner in needed:
+                chosen[node] = partner
+                needed.update(self._inputs(partner))
         return dict(reversed(chosen.items()))
 
     def _merge(self) -> None:
-        """A twin that has left one `if` may be the duplicate in the next."""
+        """A partner that has left one `if` may be the duplicate in the next."""
         edits = self._rewriter.edits
-        for node, twin in reversed(self._merged.items()):
-            edits.survivors[node] = edits.survivors.get(twin, twin)
+        for node, partner in reversed(self._merged.items()):
+            edits.replacements[node] = edits.replacements.get(partner, partner)
             edits.hoisted.pop(node, None)
         for node in sorted(self._merged, key=lambda node: node.position):
-            self._rewriter.verdicts.append((node, edits.survivors[node], None))
+            self._rewriter.verdicts.append((node, edits.replacements[node], None))
 
     def _promote(self) -> None:
-        """Make each block-local twin an output of its block, if it is needed beyond it."""
+        """Make each block-local partner an output of its block, if it is needed beyond it."""
         edits, users = self._rewriter.edits, self._rewriter.graph.users
         # What moves from dataflow blocks forms one block, unless something else comes between.
-        broken = {owner for twin, owner in edits.hoisted.items() if not twin.scope.is_dataflow}
-        for node in dict.fromkeys([*edits.hoisted, *edits.survivors]):
-            twin = edits.survivors.get(node, node)
-            owner = edits.hoisted[twin]
-            if twin.is_block_local and (
+        broken = {
+            owner for partner, owner in edits.hoisted.items() if not partner.scope.is_dataflow
+        }
+        for node in dict.fromkeys([*edits.hoisted, *edits.replacements]):
+            partner = edits.replacements.get(node, node)
+            owner = edits.hoisted[partner]
+            if partner.is_block_local and (
                 owner in broken
                 or any(
-                    user not in edits.survivors and edits.hoisted.get(user) is not owner
+                    user not in edits.replacements and edits.hoisted.get(user) is not owner
                     for user in _naming(node, users)
                 )
             ):
-                edits.promoted[twin] = twin.var.name
+                edits.promoted[partner] = partner.var.name
 
 
 def _naming(node: Node, users: dict[Node, list[Node]]) -> list[Node]:

@@ -215,7 +215,7 @@ class _Identities:
 
 
 def _scalars(operand: Node) -> list[Any]:
-    return [each.maker.expr for each in operand.maker.operands]
+    return [each.definition.expr for each in operand.definition.operands]
 
 
 def _is_whole(is_clipped: bool, size: Any, begin: Any, end: Any, step: Any) -> bool:

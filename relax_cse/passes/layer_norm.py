@@ -80,12 +80,12 @@ class _Recognizer:
         if variance.op == "relax.variance":
             return _is_same(variance, mean)
         square = self._rewriter.producer(variance, ("relax.square", "relax.power", _MULTIPLY))
-        if square is None or square.operands[0].maker is not centred:
+        if square is None or square.operands[0].definition is not centred:
             return False
         if square.op == "relax.power":
             is_two = uniform_value(square.operands[1], self._rewriter.effects) == 2
             return is_two and types.have_equal_shapes(square.ty, centred.ty)
-        return square.operands[-1].maker is centred
+        return square.operands[-1].definition is centred
 
     def _applied(self, node: Node, op: str, norm: _Norm) -> tuple[Node, Node | None]:
         """The one user of `node` and its other operand, if it applies a weight by `op`."""
@@ -116,7 +116,7 @@ class _Recognizer:
 
 
 def _is_same(one: Node, other: Node) -> bool:
-    return one.operands[0].maker is other.operands[0].maker
+    return one.operands[0].definition is other.operands[0].definition
 
 
 def _sizes(norm: _Norm) -> list[int]:

@@ -1,10 +1,10 @@
-"""Gives a reason to the bindings that would be twins, were it not for a write to a constant.
+"""Gives a reason to the bindings that would be duplicates, were it not for a write to a constant.
 
-Such a constant equals only itself, so `Twins` never pairs them, and nothing is there to refuse.
+Such a constant equals only itself, so `Classes` never pairs them, and nothing is there to refuse.
 """
 
 from relax_cse.analysis.effects.effects import Effects
-from relax_cse.analysis.numbering.classes import Twins
+from relax_cse.analysis.numbering.classes import Classes
 from relax_cse.analysis.numbering.values import Values
 from relax_cse.ir.edits import Edits
 from relax_cse.ir.graph import CALL
@@ -19,16 +19,16 @@ def with_lookalikes(
     if not effects.writes_constants:
         return verdicts
     values = Values(edits.graph, effects.constant_bits)
-    twins, found = Twins(values), []
+    classes, found = Classes(values), []
     undecided = {
         node
-        for node in edits.graph.backwards(edits.survivors.__contains__)
+        for node in edits.graph.backwards(edits.replacements.__contains__)
         if node.binding is not None and (node.kind is CALL or not call_only)
     } - {verdict[0] for verdict in verdicts}
     for node in edits.graph.nodes:
-        leader = twins.add(node)
-        if node in edits.survivors:
-            values.equate(node, edits.survivors[node])
+        leader = classes.add(node)
+        if node in edits.replacements:
+            values.equate(node, edits.replacements[node])
         elif leader is not node and leader.binding is not None and node in undecided:
             found.append((node, leader, Obstacle(Reason.CONSTANT_WRITTEN, node)))
     return sorted([*verdicts, *found], key=lambda verdict: verdict[0].position)

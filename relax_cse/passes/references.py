@@ -26,9 +26,9 @@ def visit(rewriter: Rewriter, node: Node) -> None:
         return
     if node.kind is ALIAS and _can_take_over(rewriter, source, node):
         edits.promoted[source] = node.var.name
-    edits.survivors[node] = source
+    edits.replacements[node] = source
     if node.kind is ALIAS and source is node.operands[0] and _is_indispensable(rewriter, node):
-        del edits.survivors[node]
+        del edits.replacements[node]
 
 
 def _named_by(rewriter: Rewriter, node: Node) -> tuple[Node, Node] | None:
@@ -40,7 +40,7 @@ def _named_by(rewriter: Rewriter, node: Node) -> tuple[Node, Node] | None:
         source = rewriter.operand(node)
         return (source, node) if _checks_nothing(rewriter, node, source) else None
     if kind is FIELD:
-        whole = rewriter.operand(node).maker
+        whole = rewriter.operand(node).definition
         if whole.kind is TUPLE and in_same_function(whole, node):
             return rewriter.operand(whole, node.expr.index), whole
     if kind is TUPLE and node.operands:
@@ -49,13 +49,13 @@ def _named_by(rewriter: Rewriter, node: Node) -> tuple[Node, Node] | None:
         results = {rewriter.operand(body.result) for body in node.bodies}
         # What this sweep has replaced counts as gone, so that a whole nest goes in one.
         inner = (each for body in node.bodies for block in body.blocks for each in block.bindings)
-        if len(results) == 1 and all(each in rewriter.edits.survivors for each in inner):
+        if len(results) == 1 and all(each in rewriter.edits.replacements for each in inner):
             return results.pop(), node
     return None
 
 
 def _checks_nothing(rewriter: Rewriter, cast: Node, source: Node) -> bool:
-    if cast in rewriter.graph.definitions or not types.can_stand_for(source.ty, cast.pattern):
+    if cast in rewriter.graph.defined_symbols or not types.can_stand_for(source.ty, cast.pattern):
         return False
     return types.are_identical(source.ty, cast.pattern) or not casts.loses_type(source)
 
@@ -75,7 +75,7 @@ def _can_take_over(rewriter: Rewriter, source: Node, alias: Node) -> bool:
     """Whether the block can output `source` itself, in place of its alias."""
     if not outlasts(alias, source) or source in rewriter.edits.promoted:
         return False
-    if source in rewriter.edits.survivors or may_occur_in_types(source) or is_recomputed(source):
+    if source in rewriter.edits.replacements or may_occur_in_types(source) or is_recomputed(source):
         return False
     # As an output of the block, a view would become a copy.
     is_view = (

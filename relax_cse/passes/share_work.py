@@ -35,7 +35,8 @@ def _share(rewriter: Rewriter) -> None:
     eliminator.run()
     kept = _weigh(rewriter)
     rewriter.verdicts = [
-        (node, twin, obstacle or kept.get(node)) for node, twin, obstacle in eliminator.verdicts
+        (node, original, obstacle or kept.get(node))
+        for node, original, obstacle in eliminator.verdicts
     ]
 
 
@@ -57,11 +58,11 @@ class _BoldEliminator(Eliminator):
 
     def _unify(self, cast: Node) -> None:
         """Where `cast` gives a new name to a size that has one, keep to the old name."""
-        key = CAST, self._values.source(self._values.source(cast.operands[0]).maker)
+        key = CAST, self._values.source(self._values.source(cast.operands[0]).definition)
         earlier = self._walk.candidates(key, cast)
         if not earlier:
             self._walk.offer(key, [cast])
-        fresh = self._graph.definitions.get(cast, [])
+        fresh = self._graph.defined_symbols.get(cast, [])
         if not fresh or not all(self._can_rename(symbol, cast) for symbol in fresh):
             return
         for known in earlier if casts.loses_type(cast.operands[0]) else (*cast.operands, *earlier):
@@ -84,21 +85,23 @@ class _BoldEliminator(Eliminator):
 def _weigh(rewriter: Rewriter) -> dict[Node, Obstacle]:
     """Take back the merges that are no gain. Later ones go first, since they decide what is used.
 
-    A duplicate that stays still equals its twin, so the merges that rest on that remain right.
+    A duplicate that stays still equals its original, so the merges that rest on that remain right.
     """
     edits, kept = rewriter.edits, {}
     users: defaultdict[Node, list[Node]] = defaultdict(list)
-    for node in edits.graph.backwards(edits.survivors.__contains__) if edits.survivors else ():
-        survivor = edits.survivors.get(node)
-        is_used = node in users or (survivor is not None and may_occur_in_types(node))
-        if survivor is not None and is_used:
-            if reason := _reason_to_keep(rewriter, node, survivor, users[node]):
-                del edits.survivors[node]
-                if not _becomes_copy(rewriter, node, survivor, reason):
+    for node in (
+        edits.graph.backwards(edits.replacements.__contains__) if edits.replacements else ()
+    ):
+        replacement = edits.replacements.get(node)
+        is_used = node in users or (replacement is not None and may_occur_in_types(node))
+        if replacement is not None and is_used:
+            if reason := _reason_to_keep(rewriter, node, replacement, users[node]):
+                del edits.replacements[node]
+                if not _becomes_copy(rewriter, node, replacement, reason):
                     kept[node] = Obstacle(reason, node)
-            if node not in kept and not in_scope(survivor, node):
-                edits.promoted[survivor] = survivor.var.name
-        if node in edits.survivors or node in edits.rewrites:
+            if node not in kept and not in_scope(replacement, node):
+                edits.promoted[replacement] = replacement.var.name
+        if node in edits.replacements or node in edits.rewrites:
             continue
         for operand in node.operands:
             # An inline tuple only lists the arguments of its user.
@@ -108,33 +111,35 @@ def _weigh(rewriter: Rewriter) -> dict[Node, Obstacle]:
 
 
 def _reason_to_keep(
-    rewriter: Rewriter, node: Node, survivor: Node, users: list[Node]
+    rewriter: Rewriter, node: Node, replacement: Node, users: list[Node]
 ) -> Reason | None:
     if node.kind in REFERENCES:
-        return None if _can_share_contents(rewriter, node, survivor) else Reason.OUTPUT
-    source = survivor.maker if survivor.kind is ALIAS else survivor
-    is_near = in_scope(survivor, node)
+        return None if _can_share_contents(rewriter, node, replacement) else Reason.OUTPUT
+    source = replacement.definition if replacement.kind is ALIAS else replacement
+    is_near = in_scope(replacement, node)
     if not is_near and is_sure_view(source):  # as an output of its block, it would be a copy
         return Reason.CHEAP
-    # Twins that meet in one user are fused into one kernel either way.
+    # Duplicates that meet in one user are fused into one kernel either way.
     is_apart = not all(_reads(user, source) for user in users)
     if is_apart and rewriter.analysis.costs.is_free_to_repeat(node, users):
         return Reason.CHEAP
     outputs = rewriter.outputs(node)
-    return Reason.OUTPUT if outputs and not outputs.share(node, survivor) else None
+    return Reason.OUTPUT if outputs and not outputs.share(node, replacement) else None
 
 
-def _can_share_contents(rewriter: Rewriter, node: Node, survivor: Node) -> bool:
-    """Two references may hold twins and not one object. Merging them merges those, pair by pair."""
+def _can_share_contents(rewriter: Rewriter, node: Node, replacement: Node) -> bool:
+    """Two references may hold duplicates and not one object. Merging them merges those, pair by pair."""
     outputs, captures = rewriter.outputs(node), rewriter.graph.captures
-    pending, seen = [(node, survivor)], set()
+    pending, seen = [(node, replacement)], set()
     while outputs and pending:
-        own, other = pair = tuple(each.maker for each in pending.pop())
+        own, other = pair = tuple(each.definition for each in pending.pop())
         if own is other or own.kind is LITERAL or pair in seen:
             continue
         seen.add(pair)
         if own.kind is FUNCTION:
-            held = {each.maker for each in captures(own)} - {each.maker for each in captures(other)}
+            held = {each.definition for each in captures(own)} - {
+                each.definition for each in captures(other)
+            }
             if not all(each.kind is LITERAL for each in held):
                 return False
         elif own.kind is other.kind in (TUPLE, FIELD):
@@ -150,7 +155,7 @@ def _reads(user: Node, value: Node) -> bool:
     return any(value in operands for operands in (user.operands, *lists))
 
 
-def _becomes_copy(rewriter: Rewriter, node: Node, survivor: Node, reason: Reason) -> bool:
+def _becomes_copy(rewriter: Rewriter, node: Node, replacement: Node, reason: Reason) -> bool:
     is_costly = rewriter.analysis.costs.work(node) not in CHEAP and node.pattern is None
-    is_wanted = reason is Reason.OUTPUT and is_costly and not casts.loses_type(survivor)
-    return is_wanted and rewriter.copy(node, survivor)
+    is_wanted = reason is Reason.OUTPUT and is_costly and not casts.loses_type(replacement)
+    return is_wanted and rewriter.copy(node, replacement)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 import tvm
 import tvm_ffi
 
-from relax_cse.analysis.large_types import is_hopeless
+from relax_cse.analysis.large_types import is_intractable
 from relax_cse.analysis.module import Analysis, analyse, sharing_analyses
 from relax_cse.ir.program import Program, paused_collector
 from relax_cse.pipeline.dumps import Dumps
@@ -165,7 +165,7 @@ class _Run:
 
     def _inspect(self, analysis: Analysis, name: str) -> None:
         if self._dumps:
-            if is_hopeless(analysis.program):
+            if is_intractable(analysis.program):
                 raise ValueError("its tuple types are too large to write out; leave out dump_dir")
             self._dumps.write(self._number, short_name(name), analysis.program.mod)
         if self._limits:

@@ -8,7 +8,7 @@ import tvm
 import tvm_ffi
 from tvm import relax
 
-from relax_cse.analysis.large_types import is_hopeless
+from relax_cse.analysis.large_types import is_intractable
 from relax_cse.analysis.module import Analysis, analyse, sharing_analyses
 from relax_cse.ir.ffi import handle
 from relax_cse.ir.program import functions_of, paused_collector
@@ -73,7 +73,7 @@ def _differ(before: Analysis, after: Analysis) -> bool:
     old, new = before.program.mod, after.program.mod
     if before.describes(new):
         return not tvm_ffi.structural_equal(_globals(old), _globals(new))
-    if is_hopeless(before.program):
+    if is_intractable(before.program):
         return True
     return not tvm_ffi.structural_equal(*(_comparable(mod) for mod in (old, new)))
 

@@ -12,9 +12,9 @@ from relax_cse.ir.ffi import items, structural_equal
 from relax_cse.ir.program import Program, is_public
 from relax_cse.ir.read import MAX_NESTING
 from relax_cse.ir.survey import survey
-from relax_cse.ir.type_graph import HOPELESS, paths
+from relax_cse.ir.type_graph import INTRACTABLE, paths
 from relax_cse.pipeline import census
-from relax_cse.pipeline.well_formed import complaint
+from relax_cse.pipeline.well_formed import diagnostic
 from relax_cse.support.arguments import count
 
 _QUICK_TO_READ = 10_000  # bindings. Up to this many are read before a refusal, for exact figures.
@@ -72,7 +72,7 @@ def _first_over(limits: Limits, bindings: int, depth: int, constant_bytes: int =
 
 
 def _ill_formed(program: Program, last: Program | None) -> str | None:
-    found = complaint(program, last)
+    found = diagnostic(program, last)
     return None if found is None else f"it is not well-formed: {found[:1000]}"
 
 
@@ -100,7 +100,7 @@ def _signature_change(old: Any, new: Any) -> str | None:
     before, after = ([param.ty for param in items(each.params)] for each in (old, new))
     # A function type defines its symbols, so a pass is free to make them anew.
     if not all(map(types.are_identical, before, after)):
-        if _is_hopeless(old, new) or not structural_equal(
+        if _is_intractable(old, new) or not structural_equal(
             *(relax.FuncType(each, relax.TupleType([])) for each in (before, after))
         ):
             return "has parameters of other types"
@@ -109,11 +109,11 @@ def _signature_change(old: Any, new: Any) -> str | None:
         is_kept = types.can_stand_for(new.ret_ty, old.ret_ty)
     if is_kept:
         return None
-    if _is_hopeless(old, new):
+    if _is_intractable(old, new):
         return "returns another type"
     return f"returned {old.ret_ty}, and now returns {new.ret_ty}"
 
 
-def _is_hopeless(*functions: Any) -> bool:
+def _is_intractable(*functions: Any) -> bool:
     """Whether TVM can neither compare their types nor print them."""
-    return any(paths(each.ty) > HOPELESS for each in functions)
+    return any(paths(each.ty) > INTRACTABLE for each in functions)

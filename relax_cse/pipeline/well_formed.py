@@ -3,7 +3,7 @@
 That check copies the set of variables in scope at each `if` and each call of a kernel, and walks a
 tuple's whole type at each read of a field. So a long function is given to it in slices. That
 also spares it from inferring the type of each unchanged call again after every pass.
-Bindings with tangled types are left out of the slices, since it would never finish with them.
+Bindings with large types are left out of the slices, since it would never finish with them.
 """
 
 from collections.abc import Iterator, Sequence
@@ -14,7 +14,7 @@ import tvm
 from tvm import relax
 
 from relax_cse.analysis import types
-from relax_cse.analysis.large_types import is_hopeless, tangled
+from relax_cse.analysis.large_types import is_intractable, with_large_types
 from relax_cse.ir import ffi
 from relax_cse.ir.ffi import handle
 from relax_cse.ir.graph import CALL, FIELD, PARAM, Graph, Node
@@ -27,27 +27,27 @@ SLICE = 128  # bindings
 FEW = 256  # so many slow steps cost less than slicing does
 
 
-def complaint(program: Program, passed: Program | None = None) -> str | None:
+def diagnostic(program: Program, passed: Program | None = None) -> str | None:
     """What TVM finds wrong with the module, given that it found nothing wrong with `passed`.
 
     Slices may only acquit a module, so the words are TVM's, unless the whole is beyond it.
     """
     sliced = {}
     for name, graph in program.graphs.items():
-        known, knots = (
+        known, large = (
             _unchanged(graph, passed.graphs.get(name) if passed else None),
-            tangled(graph),
+            with_large_types(graph),
         )
-        if knots or _slow_steps(graph) > FEW or len(known) > max(FEW // 4, 3 * graph.size // 4):
-            sliced[graph] = known | knots
+        if large or _slow_steps(graph) > FEW or len(known) > max(FEW // 4, 3 * graph.size // 4):
+            sliced[graph] = known | large
     if sliced:
-        found = _complaint_in_slices(program, sliced)
-        if found is None or is_hopeless(program):
+        found = _diagnostic_in_slices(program, sliced)
+        if found is None or is_intractable(program):
             return found
-    return _complaint(program.mod)
+    return _diagnostic(program.mod)
 
 
-def _complaint_in_slices(program: Program, left_out: dict[Graph, set[Node]]) -> str | None:
+def _diagnostic_in_slices(program: Program, left_out: dict[Graph, set[Node]]) -> str | None:
     if not _are_apart(program):
         return "two functions define the same variable or symbol"
     for graph in left_out:
@@ -55,7 +55,7 @@ def _complaint_in_slices(program: Program, left_out: dict[Graph, set[Node]]) -> 
             return (
                 f"`{graph.name}` names what is not in scope, or returns another type than it says"
             )
-    hidden = {graph.name for graph in left_out if types.is_tangled(graph.root.ty)}
+    hidden = {graph.name for graph in left_out if types.is_large(graph.root.ty)}
     stubs = {
         program.mod.get_global_var(graph.name): _stub(graph.root.expr)
         for graph in left_out
@@ -64,7 +64,7 @@ def _complaint_in_slices(program: Program, left_out: dict[Graph, set[Node]]) -> 
     parts = chain(
         [program.with_functions(stubs, hidden)], *map(_Slicer, left_out, left_out.values())
     )
-    return next(filter(None, map(_complaint, parts)), None)
+    return next(filter(None, map(_diagnostic, parts)), None)
 
 
 def _unchanged(graph: Graph, earlier: Graph | None) -> set[Node]:
@@ -88,7 +88,7 @@ def _unchanged(graph: Graph, earlier: Graph | None) -> set[Node]:
 def _names_only_params(graph: Graph) -> bool:
     """Whether no binding defines anything that a type could name."""
     bound = (node for node in graph.nodes if node.binding is not None)
-    return not any(node in graph.definitions or may_occur_in_types(node) for node in bound)
+    return not any(node in graph.defined_symbols or may_occur_in_types(node) for node in bound)
 
 
 def _slow_steps(graph: Graph) -> int:
@@ -98,7 +98,7 @@ def _slow_steps(graph: Graph) -> int:
     )
 
 
-def _complaint(part: Any) -> str | None:
+def _diagnostic(part: Any) -> str | None:
     try:
         relax.analysis.well_formed(part)
     except Exception as error:  # its class depends on which of TVM's checks failed
@@ -152,7 +152,7 @@ class _Slicer:
         definable: Known[list[Any]] = {}
         self._symbols = {
             handle(symbol): (symbol, node)
-            for node, defined in graph.definitions.items()
+            for node, defined in graph.defined_symbols.items()
             if node.scope.body is body.scope
             for symbol in definable_symbols(
                 node.ty if node.kind is PARAM else node.pattern, definable

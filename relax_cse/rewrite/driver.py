@@ -50,12 +50,14 @@ class Rewriter:
     def producer(self, node: Node, ops: Container[str | None], index: int = 0) -> Node | None:
         """The call of one of `ops` that makes an operand of `node`, if there is one to be seen."""
         operand = self.operand(node, index)
-        maker = operand.maker
-        if maker.op not in ops or not in_same_function(maker, node):
+        definition = operand.definition
+        if definition.op not in ops or not in_same_function(definition, node):
             return None
-        is_seen = maker is operand or types.are_identical(maker.ty, operand.ty)
-        is_intact = is_seen and self.is_open(maker) and not self.effects.result_written(maker)
-        return maker if is_intact else None
+        is_seen = definition is operand or types.are_identical(definition.ty, operand.ty)
+        is_intact = (
+            is_seen and self.is_open(definition) and not self.effects.result_written(definition)
+        )
+        return definition if is_intact else None
 
     def outputs(self, node: Node) -> Outputs | None:
         """Those of the function around `node`, unless they may come to share storage."""
@@ -86,7 +88,7 @@ class Rewriter:
         obstacle = self.obstacle(node, source, reader or node)
         is_round_trip = reader not in (None, node)
         if obstacle is None:
-            self.edits.survivors[node] = source
+            self.edits.replacements[node] = source
         elif obstacle.reason is Reason.OUTPUT and is_round_trip and self.copy(node, source):
             return
         self.verdicts.append((node, source, obstacle))
@@ -148,10 +150,10 @@ class Sweep:
 
     def _drop_orphans(self, edits: Edits) -> None:
         """A pass clears up what it has made unused, and leaves what was unused before."""
-        if edits.survivors or edits.rewrites:
+        if edits.replacements or edits.rewrites:
             users = edits.graph.users
             self.analysis.liveness.drop_unused(
-                edits, lambda node: node in users or node in edits.survivors
+                edits, lambda node: node in users or node in edits.replacements
             )
 
 

@@ -55,7 +55,7 @@ class _Colliding:
 
 
 def _collide_all_hashes(monkeypatch):
-    monkeypatch.setattr(classes.Twins, "rough_key", lambda self, node: 0)
+    monkeypatch.setattr(classes.Classes, "rough_key", lambda self, node: 0)
     monkeypatch.setattr(constants, "digest", lambda tensor, size: 0)
     monkeypatch.setattr(constants, "_SAMPLE_BYTES", 0)
     for owner, name in (classes, "exact_key"), (classes, "body_key"):

@@ -26,7 +26,7 @@ def checked(monkeypatch):
 def test_slices_acquit_what_is_well_formed(checked):
     modules = {name: load(name) for name in CASES} | {n: random_module(n, True) for n in range(20)}
     for name, mod in modules.items():
-        assert well_formed.complaint(Program(mod)) is None
+        assert well_formed.diagnostic(Program(mod)) is None
         assert not any(mod.same_as(each) for each in checked), name
 
 
@@ -70,7 +70,7 @@ def faulty(fault):
 def test_slices_miss_no_fault(fault):
     mod = faulty(fault)
     assert relax.analysis.check_well_formed(mod) == (fault == "none")
-    assert (well_formed.complaint(Program(mod)) is None) == (fault == "none")
+    assert (well_formed.diagnostic(Program(mod)) is None) == (fault == "none")
 
 
 @pytest.mark.parametrize("change", ["adds a call", "ends the block early"])
@@ -85,7 +85,7 @@ def test_after_a_pass_only_what_changed_is_shown_but_scopes_still_count(checked,
     runs = [[first, second, third]] if change == "adds a call" else [[first], [second]]
     body = relax.SeqExpr([*map(relax.DataflowBlock, runs)], a)
     new = ffi.function_like(old, old.params, body, V, V)
-    found = well_formed.complaint(*(Program(tvm.IRModule({"main": each})) for each in (new, old)))
+    found = well_formed.diagnostic(*(Program(tvm.IRModule({"main": each})) for each in (new, old)))
     assert (found is None) == (change == "adds a call")
     if found is None:
         shown = "".join(each.script() for each in checked)
@@ -115,7 +115,7 @@ def function(*bindings, like=None, result=X, body_ty=V, block=relax.BindingBlock
 def is_refused(functions, passed=None):
     mod = tvm.IRModule(functions)
     assert not relax.analysis.check_well_formed(mod)
-    return well_formed.complaint(Program(mod), passed) is not None
+    return well_formed.diagnostic(Program(mod), passed) is not None
 
 
 EXP = bound(call("relax.exp", V, X))
@@ -168,5 +168,5 @@ def test_a_call_that_has_passed_is_checked_again_if_a_pass(name):
     old_bindings, old_head, bindings, head = CHANGES[name]
     old = function(*old_bindings, **old_head)
     passed = Program(tvm.IRModule({"main": old}))
-    assert well_formed.complaint(passed) is None
+    assert well_formed.diagnostic(passed) is None
     assert is_refused({"main": function(*bindings, like=old, **head)}, passed)

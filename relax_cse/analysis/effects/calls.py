@@ -113,12 +113,12 @@ class Calls:
         convention = CONVENTIONS.get(call.op or "")
         if convention is not None and convention.in_tuple:
             args = _fields(args[0])
-        if operand.maker.op == "relax.make_closure":
-            operand, captured = operand.maker.operands
+        if operand.definition.op == "relax.make_closure":
+            operand, captured = operand.definition.operands
             args += _fields(captured)
         callee = self._program.resolve(operand)
         if call.op == "relax.call_py_func":
-            callee = Callee(getattr(operand.maker.expr, "value", None))
+            callee = Callee(getattr(operand.definition.expr, "value", None))
         if convention is None:
             pure = callee.function is not None or bool(getattr(operand.ty, "purity", False))
             convention = Convention(pure=pure)
@@ -154,8 +154,8 @@ def needs_kernel(op: str | None) -> bool:
 
 def _fields(node: Node) -> list[Node]:
     """The fields of a tuple. If they are not spelled out, the tuple stands for each of them."""
-    if node.maker.kind is TUPLE:
-        return list(node.maker.operands)
+    if node.definition.kind is TUPLE:
+        return list(node.definition.operands)
     return [node] * len(getattr(node.ty, "fields", [None]))
 
 
@@ -210,11 +210,11 @@ def _of_unknown(call: Node, invocation: Invocation, takes_object: bool) -> Effec
 
 
 def _is_writable(node: Node) -> bool:
-    maker = node.maker
-    if maker.kind is LITERAL:  # a function counts, since what it returns may then be written
-        return maker.is_tensor_constant or type(maker.expr) is tvm.ir.GlobalVar
+    definition = node.definition
+    if definition.kind is LITERAL:  # a function counts, since what it returns may then be written
+        return definition.is_tensor_constant or type(definition.expr) is tvm.ir.GlobalVar
     return not types.is_immutable(node.ty)
 
 
 def _is_allocation(node: Node) -> bool:
-    return facts_of(node.maker.op).barrier is Reason.ALLOCATES
+    return facts_of(node.definition.op).barrier is Reason.ALLOCATES

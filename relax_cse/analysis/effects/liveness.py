@@ -43,7 +43,9 @@ class Liveness:
         used: set[Node] = set()
         live: set[Node] = set()
         for node in edits.graph.backwards(
-            lambda owner: owner not in live or owner in edits.survivors or owner in edits.rewrites
+            lambda owner: (
+                owner not in live or owner in edits.replacements or owner in edits.rewrites
+            )
         ):
             if node not in used and node.kind is not RESULT and node.kind is not PARAM:
                 if node.binding is None:
@@ -57,10 +59,10 @@ class Liveness:
     def _is_needed(self, node: Node, edits: Edits, live: set[Node]) -> bool:
         if node.scope.sealed:
             return True
-        is_replaced = node in edits.survivors or node in edits.rewrites
+        is_replaced = node in edits.replacements or node in edits.rewrites
         named = [handle(node.var)] if may_occur_in_types(node) else []
         if node.pattern is not None and not is_replaced:
-            named += edits.graph.definitions.get(node, [])
+            named += edits.graph.defined_symbols.get(node, [])
         if any(not live.isdisjoint(edits.users_by_type(var)) for var in named):
             return True
         return not is_replaced and self.must_run(node)
@@ -69,7 +71,7 @@ class Liveness:
         """Whether `node` itself makes a check that could fail, leaving aside the bodies it runs."""
         if (pattern := node.pattern) is not None:
             given = node.operands[0].ty if node.kind is CAST else node.expr.ty
-            fresh = self._program.graph_of(node).definitions.get(node, [])
+            fresh = self._program.graph_of(node).defined_symbols.get(node, [])
             if casts.match([pattern], [given], fresh) is None:
                 return True
         if node.op == "relax.reshape":  # one that cannot be compiled is checked when it runs
@@ -81,7 +83,7 @@ class Liveness:
             facts = self._effects.calls.kernel_facts(kernel) if kernel else lookup(name)
             return facts is not None and facts.asserts
         params, result = function.bodies[0].params, function.bodies[0].result
-        defined = self._program.graph_of(function).definitions
+        defined = self._program.graph_of(function).defined_symbols
         fresh = [symbol for param in params for symbol in defined.get(param, [])]
         return casts.match(
             [param.ty for param in params], [arg.ty for arg in args], fresh

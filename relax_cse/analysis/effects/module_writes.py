@@ -48,7 +48,7 @@ class ModuleWrites:
             return [effect.writes]
         if effect.appends:
             given = self._calls.invocation(call).args[0]
-            cache = self._caches[call] = self._caches.get(given.maker, given.maker)
+            cache = self._caches[call] = self._caches.get(given.definition, given.definition)
             # A view that the host passes in beside its cache shows rows that are filled already.
             if cache.kind is PARAM and function not in self._sharing.called:
                 return [[Root.HIDDEN if place is given else place] for place in effect.writes]

@@ -29,7 +29,7 @@ class Outputs:
         # The tuple that is returned is no storage, so it does not join its fields.
         pending, seen = [function.bodies[0].result.operands[0]], Counter[Node]()
         while pending:
-            node = pending.pop().maker
+            node = pending.pop().definition
             seen[node] += 1
             if node.kind is not TUPLE or node.scope.function is not self._scope:
                 self._weights[self._group(node)] += 1
@@ -39,11 +39,11 @@ class Outputs:
 
     def is_returned(self, node: Node) -> bool:
         """Whether an output may be `node`, or a view of it."""
-        return node.maker in self._returned
+        return node.definition in self._returned
 
     def share(self, node: Node, source: Node) -> bool:
         """Let `node` take the storage of `source`, unless a caller could tell."""
-        node, source = node.maker, source.maker
+        node, source = node.definition, source.definition
         if node not in self._returned:  # but a later change may yet make it an output
             self._taken[node] = source
             if node in self._parent:
@@ -63,7 +63,7 @@ class Outputs:
         path = []
         while node not in self._bases and is_sure_view(node):
             path.append(node)
-            node = node.operands[0].maker
+            node = node.operands[0].definition
         base = self._bases.get(node, node)
         self._bases.update(dict.fromkeys(path, base))
         return base
@@ -86,7 +86,7 @@ class Outputs:
             if may_become_view(node) or (is_reshape and self._calls.may_be_legalised):
                 sources += self._calls.may_view(node)
         taken = [self._taken[node]] if node in self._taken else []
-        return [source.maker for source in (*sources, *taken)]
+        return [source.definition for source in (*sources, *taken)]
 
     def _mark_returned(self, start: Node) -> None:
         pending = [start]

@@ -33,7 +33,7 @@ def op_may_only_copy(call: Node, facts: Facts) -> bool:
         return True
     if len(call.operands) != 2 or facts.work is not Work.ELEMENTWISE:
         return False
-    scalars = [_scalar(each.maker) for each in call.operands]
+    scalars = [_scalar(each.definition) for each in call.operands]
     dtypes = [types.dtype_of(each.ty) or types.dtype_of(call.ty) for each in call.operands]
     return any(
         scalar is not None and _lowers_to_copy(call.op, position, dtypes[1 - position], *scalar)

@@ -113,17 +113,17 @@ def _on_path(writes: Sequence[Write], start: int, end: Node) -> Write | None:
     write = _after(writes, start)
     if write is None or write.position >= end.start:
         return None
-    for rival in _rivals(end.scope, write.position):
-        if write is not None and rival.start < write.position < rival.end:
-            write = _after(writes, rival.end)
+    for opposite in _opposites(end.scope, write.position):
+        if write is not None and opposite.start < write.position < opposite.end:
+            write = _after(writes, opposite.end)
     return write if write is not None and write.position < end.start else None
 
 
-def _rivals(scope: Scope | None, position: int) -> list[Scope]:
+def _opposites(scope: Scope | None, position: int) -> list[Scope]:
     """The branches from `position` on that cannot have run if `scope` does, in program order."""
     found = []
     while scope is not None and position < scope.start:
-        if scope.rival is not None:
-            found.append(scope.rival)
+        if scope.opposite is not None:
+            found.append(scope.opposite)
         scope = scope.parent
     return found[::-1]

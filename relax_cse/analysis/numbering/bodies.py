@@ -116,4 +116,4 @@ class _Listing:
 
     def _defined_by(self, node: Node) -> list[int]:
         # Symbols from a cast of the owner itself live on after it, so their identity matters.
-        return [] if node is self._owner else self._values.graph.definitions.get(node, [])
+        return [] if node is self._owner else self._values.graph.defined_symbols.get(node, [])

@@ -1,4 +1,4 @@
-"""Finds, for each node, the first one that computes the same thing."""
+"""Finds, for each node, its leader: the first node of its congruence class."""
 
 import contextlib
 import enum
@@ -15,8 +15,8 @@ from relax_cse.ir.graph import ALIAS, CALL, CAST, FIELD, LITERAL, TUPLE, Node
 from relax_cse.ops.facts import facts_of
 
 # The exact key of a body lists all that is in it, so a key for each level of a nest would cost its
-# size times its depth. A body with more levels than this gets one only if a twin is near enough to
-# be of use. Lower ones always do, to explain why they stay.
+# size times its depth. A body with more levels than this gets one only if a duplicate is near
+# enough to be of use. Lower ones always do, to explain why they stay.
 _LOW = 3
 
 
@@ -26,11 +26,11 @@ class Fit(enum.Enum):
     NARROWER = enum.auto()
 
 
-class Twins:
+class Classes:
     """Numbers nodes in program order, and sorts them into classes with equal exact keys.
 
-    Most nodes have no twin. So a node is first filed under a rough key, which reads nothing from
-    TVM, and gets an exact key only when a second node has the same rough one.
+    Most nodes have no duplicate. So a node is first filed under a rough key, which reads nothing
+    from TVM, and gets an exact key only when a second node has the same rough one.
     """
 
     def __init__(self, values: Values) -> None:

@@ -56,7 +56,7 @@ def _spelling(call: Node, operands: list[Hashable], source: axes.Source) -> Hash
     elif len(operands) == 2 and (mirror := _mirror(call)):
         return frozenset([(op, *operands), (mirror, *operands[::-1])])
     elif op == "relax.call_pure_packed" and len(operands) == 3:
-        callee = getattr(call.operands[0].maker.expr, "global_symbol", None)
+        callee = getattr(call.operands[0].definition.expr, "global_symbol", None)
         if facts_of(callee).mirror:
             return op, operands[0], frozenset(operands[1:])
     return op, *operands

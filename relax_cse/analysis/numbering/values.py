@@ -11,7 +11,7 @@ from relax_cse.ir.graph import LITERAL, TUPLE, Graph, Node
 class Values:
     """Two variables have one number if they are the same object, or will be once merged.
 
-    Twins that stay apart keep different numbers, since a write may come to part them.
+    Duplicates that stay apart keep different numbers, since a write may come to part them.
     """
 
     def __init__(self, graph: Graph, constant_key: Callable[[Any], Hashable]) -> None:

@@ -2,8 +2,8 @@
 
 It takes floats for real numbers, and integers for unbounded. Once one stage is inlined into the
 next, it turns `(x + y) - x` into `y`, `x * 0` into 0, and `x + y < x` into `y < 0`. So a value
-that crosses a seam is wrapped in an op that the simplifier does not know, and that goes after its
-last run.
+that passes between stages is wrapped in an op that the simplifier does not know, and that goes
+after its last run.
 """
 
 import itertools
@@ -30,7 +30,7 @@ for _key, _value in {
         tvm.ir.register_op_attr(_OPAQUE, _key, _value)
 
 
-def with_seams(kernel: tirx.PrimFunc) -> tirx.PrimFunc:
+def with_fences(kernel: tirx.PrimFunc) -> tirx.PrimFunc:
     """`kernel` must be regular."""
     written: set[int] = set()
     # With one tag, `where(c, a // where(c, b, 1), 0)` would lose its guard, yet run both arms.

@@ -9,7 +9,7 @@ from relax_cse.backend.build_report import KernelReport, failure
 from relax_cse.backend.graph import workarounds
 from relax_cse.backend.schedule import sums
 from relax_cse.backend.schedule.cpu import rules as cpu
-from relax_cse.backend.schedule.fences import with_seams, with_wrapping
+from relax_cse.backend.schedule.fences import with_fences, with_wrapping
 from relax_cse.backend.schedule.gpu import rules as gpu
 from relax_cse.backend.schedule.gpu.launches import with_safe_launches
 from relax_cse.backend.schedule.stages import copy, irregularity, is_regular
@@ -39,7 +39,7 @@ def schedule_kernel(kernel: tirx.PrimFunc, target: Target, enabled: bool) -> _Sc
     with target:
         if is_ours:
             kernel = sums.with_wide_sums(copy(kernel), any_length=not is_gpu)
-            kernel = with_seams(kernel)
+            kernel = with_fences(kernel)
         scheduled, rules, note = _schedule(kernel, target, enabled)
     if is_ours:
         scheduled = scheduled if rules else sums.with_sums_started(scheduled)

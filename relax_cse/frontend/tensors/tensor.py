@@ -252,7 +252,7 @@ def pointwise(
     on_sizes: Callable[..., Dim] | None = None,
     dtype: str | None = None,
 ) -> Callable[..., Tensor]:
-    """An elementwise function, from its op of Relax and its twins that fold known operands."""
+    """An elementwise function, from its op of Relax and the functions that fold known operands."""
 
     def apply(*given: Operand) -> Tensor:
         last = [each for each in given if isinstance(each, Tensor)][-1]
