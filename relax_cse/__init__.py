@@ -1,16 +1,70 @@
 """Scoped common-subexpression elimination for Apache TVM's Relax IR, and the passes around it."""
 
-import importlib as _importlib
-import typing as _typing
+from relax_cse import _versions  # noqa: F401  (checks TVM before anything relies on it)
+from relax_cse.backend.build import build
+from relax_cse.backend.build_report import BuildReport
+from relax_cse.check.bisection import bisect
+from relax_cse.check.equivalence import Comparison, check_equivalent
+from relax_cse.check.library import check_library
+from relax_cse.frontend.loading import load
+from relax_cse.ir.read import MAX_NESTING
+from relax_cse.ops.facts import declare
+from relax_cse.ops.reasons import Reason
+from relax_cse.passes.cse import EliminateCommonSubexpr
+from relax_cse.passes.dead_code import EliminateDeadCode
+from relax_cse.passes.definitions import MergeDefinitions
+from relax_cse.passes.folding import FoldConstants
+from relax_cse.passes.fusion import FuseEpilogues
+from relax_cse.passes.patterns import (
+    ApplyRules,
+    ElideLayouts,
+    EliminateIdentities,
+    OrderOperands,
+    RecognizeLayerNorm,
+)
+from relax_cse.passes.share_work import ShareWork
+from relax_cse.pipeline.manager import PassManager
+from relax_cse.pipeline.optimize import Optimize, list_rules, optimize
+from relax_cse.pipeline.recorder import ReportCollector
+from relax_cse.pipeline.report import Report
+from relax_cse.pipeline.verify import Limits
+from relax_cse.rewrite.decisions import Decision, record_decisions
+from relax_cse.rewrite.driver import PassError
+from relax_cse.rewrite.rule import rule
+from relax_cse.runtime.model import Model
 
-from relax_cse import _startup
-
-if _typing.TYPE_CHECKING or not _startup.is_command():
-    from relax_cse._api import *  # noqa: F403
-    from relax_cse._api import __all__ as __all__
-else:
-
-    def __getattr__(name):  # a script that the command reads may use the package
-        if name.startswith("_") and name != "__all__":
-            raise AttributeError(name)
-        return getattr(_importlib.import_module("relax_cse._api"), name)
+__all__ = [
+    "MAX_NESTING",
+    "ApplyRules",
+    "BuildReport",
+    "Comparison",
+    "Decision",
+    "ElideLayouts",
+    "EliminateCommonSubexpr",
+    "EliminateDeadCode",
+    "EliminateIdentities",
+    "FoldConstants",
+    "FuseEpilogues",
+    "Limits",
+    "MergeDefinitions",
+    "Model",
+    "Optimize",
+    "OrderOperands",
+    "PassError",
+    "PassManager",
+    "Reason",
+    "RecognizeLayerNorm",
+    "Report",
+    "ReportCollector",
+    "ShareWork",
+    "bisect",
+    "build",
+    "check_equivalent",
+    "check_library",
+    "declare",
+    "list_rules",
+    "load",
+    "optimize",
+    "record_decisions",
+    "rule",
+]

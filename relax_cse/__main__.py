@@ -1,5 +1,5 @@
 import sys
 
-from relax_cse.cli.main import main
+from relax_cse_launch.main import main
 
 sys.exit(main())

@@ -19,6 +19,7 @@ LAYERS = [
     "ops",
     "analysis",
     "rewrite",
+    "rules",
     "passes",
     "pipeline",
     "frontend",
@@ -102,7 +103,8 @@ def test_lists_of_ops_are_in_the_table_of_facts():
         return names if names <= known else set()
 
     listing = {name for name, nodes in NODES.items() if any(len(ops(n)) > 3 for n in nodes)}
-    listing -= {name for name in listing if layer(name) == "frontend"}  # torch's share their names
+    # The ops of torch share their names, and a rule is about the ops that it names.
+    listing -= {name for name in listing if layer(name) in ("frontend", "rules")}
     assert listing == {"relax_cse.ops.table"}
 
 

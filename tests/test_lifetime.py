@@ -17,7 +17,7 @@ from benchmarks import extremes
 from benchmarks.extremes import FLAG, TENSOR, Body
 from benchmarks.limits import calls_in
 from relax_cse import Limits, PassError, PassManager
-from relax_cse.ir.program import paused_collector
+from relax_cse.support.collector import paused_collector
 
 
 def evaluator(mod):

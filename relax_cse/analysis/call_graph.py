@@ -8,8 +8,7 @@ from tvm import relax
 from relax_cse.ir.ffi import collect
 from relax_cse.ir.graph import Node
 from relax_cse.ir.program import Program
-from relax_cse.support import trampoline
-from relax_cse.support.trampoline import Recursive
+from relax_cse.support.graphs import post_order
 
 
 def name_of(mention: Node) -> str:
@@ -20,23 +19,13 @@ def name_of(mention: Node) -> str:
 
 def callees_first(program: Program, roots: Iterable[str]) -> list[str]:
     """The functions that `roots` may lead to, each after those that it names, cycles aside."""
-    seen: set[str] = set()
-    order: list[str] = []
-    for root in sorted(roots):
-        trampoline.run(_visit(program, root, seen, order))
-    return order
-
-
-def _visit(program: Program, name: str, seen: set[str], order: list[str]) -> Recursive[None]:
-    if name in program.functions and name not in seen:
-        seen.add(name)
-        for callee in _named_by(program, name):
-            yield _visit(program, callee, seen, order)
-        order.append(name)
+    order = post_order(sorted(roots), lambda name: _named_by(program, name))
+    return [name for name in order if name in program.functions]
 
 
 def _named_by(program: Program, name: str) -> list[str]:
-    function = program.functions[name]
+    if (function := program.functions.get(name)) is None:
+        return []
     if name in program.graphs:
         return [*map(name_of, program.graphs[name].globals)]
     if type(function) is relax.ExternFunc:

@@ -19,7 +19,7 @@ from relax_cse.support import trampoline
 from relax_cse.support.trampoline import Recursive
 
 NOMINAL_SIZE = 128
-"""What estimates take a symbolic size to be."""
+"""What estimates and schedules take a symbolic size to be."""
 
 CHEAP = (Work.RESHAPE, Work.MOVE, Work.ELEMENTWISE)
 _BY_PATTERN = {0: Work.ELEMENTWISE, 1: Work.ELEMENTWISE, 2: Work.MOVE, 3: Work.REDUCE}

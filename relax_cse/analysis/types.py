@@ -80,6 +80,27 @@ def can_stand_for(offered: Any, wanted: Any) -> bool:
     return is_narrower(offered, wanted) and not hides_a_shape(offered, wanted)
 
 
+def contradicts(left: Any, right: Any) -> bool:
+    """Whether no value has both types."""
+
+    def may_agree(left: Any, right: Any) -> bool:
+        if type(left) is not type(right):
+            return relax.AnyType in (type(left), type(right))
+        if type(left) is not relax.TensorType:
+            return True
+        sizes = zip(extents(left) or (), extents(right) or (), strict=False)
+        return (
+            len({dtype_of(left), dtype_of(right)} - {""}) <= 1
+            and len({left.ndim, right.ndim} - {-1}) <= 1
+            and all(
+                len({each.value for each in pair if type(each) is tvm.tirx.IntImm}) <= 1
+                for pair in sizes
+            )
+        )
+
+    return not _leafwise(may_agree, left, right)
+
+
 def is_integer_tensor(ty: Any) -> bool:
     return dtype_of(ty).startswith(("int", "uint", "bool"))
 

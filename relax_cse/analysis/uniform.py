@@ -1,8 +1,7 @@
 """Tensors that are known to hold one value throughout."""
 
+from collections.abc import Callable
 from typing import Any
-
-import numpy as np
 
 from relax_cse.analysis import constants, types
 from relax_cse.analysis.effects.effects import Effects
@@ -12,15 +11,18 @@ from relax_cse.ops.facts import facts_of
 _MAX_STEPS = 8  # back along ops that spread a value, which keeps the cost linear
 
 
-def uniform_value(node: Node, effects: Effects) -> float | None:
-    """The value of every element of `node`, if there is one and it is never overwritten."""
+def uniform_value(node: Node, effects: Effects, value_of: Callable[[Node], Node]) -> Any:
+    """The value of every element of `node`, if there is one and it is never overwritten.
+
+    `value_of` gives the expression that a variable is now bound to.
+    """
     for _ in range(_MAX_STEPS):
-        node = node.definition
-        if effects.result_written(node) or (node.op and not effects.calls.is_plain(node.op)):
+        is_written, node = effects.result_written(node), value_of(node)
+        if is_written or (node.op and not effects.calls.is_plain(node.op)):
             return None
         if node.is_tensor_constant:
             tensor = node.expr.value
-            return None if effects.is_written_constant(tensor) else _of_tensor(tensor)
+            return None if effects.is_written_constant(tensor) else of_tensor(tensor)
         facts = facts_of(node.op)
         if facts.spreads is None:
             return facts.fill
@@ -31,7 +33,7 @@ def uniform_value(node: Node, effects: Effects) -> float | None:
     return None
 
 
-def _of_tensor(tensor: Any) -> float | None:
+def of_tensor(tensor: Any) -> Any:
     data = constants.as_array(tensor)
     if data is None and str(tensor.dtype) == "bfloat16" and tensor.numel() == 1:
         data = tensor.numpy()
@@ -41,4 +43,4 @@ def _of_tensor(tensor: Any) -> float | None:
     # The first test spares reading all of an ordinary weight. The second allocates nothing.
     if (raw[:: max(1, raw.size // 8)] != raw[0]).any() or raw.min() != raw.max():
         return None
-    return float(np.float64(data.flat[0]))
+    return data.flat[0].item()

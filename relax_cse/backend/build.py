@@ -11,11 +11,12 @@ from tvm.target import Target
 from relax_cse.backend import description, targets
 from relax_cse.backend.build_report import BuildReport
 from relax_cse.backend.fallbacks import without_failing_schedules
-from relax_cse.backend.lowering import as_kernels, from_kernels, lower
+from relax_cse.backend.lowering import Lowering, lower
 from relax_cse.backend.schedule.scheduling import schedule_kernel
-from relax_cse.ir.program import Program, paused_collector
+from relax_cse.ir.program import Program
 from relax_cse.pipeline.well_formed import diagnostic
 from relax_cse.support.arguments import flag
+from relax_cse.support.collector import paused_collector
 from relax_cse.support.streams import without_lines
 
 PIPELINE = "relax_cse"
@@ -57,8 +58,8 @@ def build(
     resolved = targets.resolve(target)
     if exec_mode not in ("bytecode", "compiled"):
         raise ValueError(f'exec_mode must be "bytecode" or "compiled", not {exec_mode!r}')
-    unscheduled, notes = as_kernels(mod, resolved, optimize, fuse=schedule)
-    lowered, report = from_kernels(unscheduled, notes, resolved, schedule)
+    lowering = Lowering(resolved, optimize, schedule)
+    lowered, report = lowering.run(mod), lowering.report
 
     def generate(lowered: tvm.IRModule, report: BuildReport) -> Executable:
         described = description.attached(lowered, mod, resolved)
@@ -74,7 +75,7 @@ def build(
         if not schedule:
             raise
     plain = {
-        each.name: schedule_kernel(unscheduled[each.name], resolved, enabled=False)[0]
+        each.name: schedule_kernel(lowering.unscheduled[each.name], resolved, enabled=False)[0]
         for each in report.kernels
     }
     return generate(*without_failing_schedules(lowered, plain, resolved, report))

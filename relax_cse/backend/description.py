@@ -13,7 +13,7 @@ from tvm.target import Target
 
 from relax_cse.analysis import types
 from relax_cse.backend import targets
-from relax_cse.ir import blocks
+from relax_cse.ir import ffi
 from relax_cse.ir.program import INPUT_NAMES, OUTPUT_NAMES, entry_points
 
 FUNCTION = "relax_cse_description"
@@ -88,7 +88,7 @@ def attached(lowered: tvm.IRModule, source: tvm.IRModule, target: Target) -> tvm
         "instructions": targets.instructions(target),
     }
     text = tvm.ir.StringImm(json.dumps(facts))
-    function = relax.Function([], blocks.typed(relax.SeqExpr([], text), text.ty), text.ty)
+    function = relax.Function([], ffi.typed(relax.SeqExpr([], text), text.ty), text.ty)
     result = lowered.clone()
     result[FUNCTION] = function.with_attr("global_symbol", FUNCTION)
     return result

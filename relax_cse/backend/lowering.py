@@ -1,10 +1,13 @@
 """The passes that take a module to the form that TVM's code generator reads, in order."""
 
+import functools
 import math
 from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
 
 import tvm
-from tvm import relax, tirx
+from tvm import relax
 from tvm.relax import transform
 from tvm.target import Target
 
@@ -12,54 +15,111 @@ from relax_cse.analysis import types
 from relax_cse.analysis.effects.calls import needs_kernel
 from relax_cse.backend import fallbacks, targets
 from relax_cse.backend.build_report import BuildReport, failure
-from relax_cse.backend.graph import closures, kernel_fusion, narrow, transposes, workarounds
+from relax_cse.backend.graph import closures, kernel_fusion, memory, narrow, workarounds
+from relax_cse.backend.graph.transposes import absorb_transposes
 from relax_cse.backend.schedule import sums
 from relax_cse.backend.schedule.scheduling import is_scalar_function, schedule_kernels
-from relax_cse.ir import blocks
-from relax_cse.ir.ffi import op_name
+from relax_cse.ir.graph import CALL
+from relax_cse.ir.program import Program
 from relax_cse.pipeline.optimize import Optimize
+from relax_cse.rewrite.driver import Recipe
+from relax_cse.rewrite.rewriter import Options
+from relax_cse.rewrite.rule import Rule
 from relax_cse.support.isolation import ChildError, isolated
 from relax_cse.support.tvm_lock import BUILDING
 
 _TIMEOUT = 3600.0
 
 
+class Lowering:
+    """One module on its way to a target. The stages leave their findings here."""
+
+    def __init__(self, target: Target, optimize: bool | tvm.transform.Pass, schedule: bool) -> None:
+        self._target, self._schedule = target, schedule
+        self._optimize = Optimize() if optimize is True else optimize
+        self.unscheduled = tvm.IRModule()
+        self.report = BuildReport(str(target), (), 0, 0)
+
+    def run(self, mod: tvm.IRModule, last: str | None = None) -> tvm.IRModule:
+        mod = mod if self._optimize is False else self._optimize(mod)
+        with BUILDING, self._target:
+            for name, stages in self._stages().items():
+                for stage in stages:
+                    mod = stage(mod)
+                if name == last:
+                    break
+        return mod
+
+    def _stages(self) -> dict[str, list[Any]]:
+        is_gpu = targets.is_gpu(self._target)
+        scans = [workarounds.wide_scan, *[workarounds.scan_of_columns] * is_gpu]
+        legalizers = sums.LEGALIZERS | workarounds.LEGALIZERS
+        return {
+            "lift closures": [closures.lift_local_functions],
+            "avoid faults": [_rules("AvoidFaults", workarounds.separate_branch_symbols, *scans)],
+            "call libraries": [relax.backend.DispatchSampling(), relax.backend.DispatchSortScan()],
+            "choose kernels": [_rules("ChooseKernels", absorb_transposes)] * self._schedule,
+            "legalise": [
+                transform.LegalizeOps(legalizers if is_gpu else narrow.legalizers(legalizers)),
+                _check_legalised,
+                kernel_fusion.merge_groups,
+            ],
+            # Before fusing, so that the same tensors share storage as in TVM's own build.
+            "make views": [transform.RewriteDataflowReshape(), transform.ToNonDataflow()],
+            "fuse": [self._fused] * self._schedule,
+            "schedule": [self._scheduled],
+            "allocate": [
+                transform.ToNonDataflow(),
+                transform.RemovePurityChecking(),
+                transform.CallTIRRewrite(),
+                memory.plan_memory,
+                self._counted,
+                *[transform.RewriteCUDAGraph()] * is_gpu,
+            ],
+            "call the virtual machine": [
+                transform.LowerAllocTensor(),
+                transform.KillAfterLastUse(),
+                transform.LowerRuntimeBuiltin(),
+                transform.ComputePrimValue(),
+                transform.VMShapeLower(),
+                transform.AttachGlobalSymbol(),
+            ],
+        }
+
+    def _fused(self, mod: tvm.IRModule) -> tvm.IRModule:
+        try:
+            mod, notes = kernel_fusion.fuse(mod)
+        except Exception as error:  # it asserts much, and the program is right without it
+            notes = [failure("Fusing", error)]
+        for note in notes:
+            fallbacks.warn(note)
+        self.report = replace(self.report, notes=tuple(notes))
+        return mod
+
+    def _scheduled(self, mod: tvm.IRModule) -> tvm.IRModule:
+        self.unscheduled = mod
+        mod, kernels = schedule_kernels(mod, self._target, self._schedule)
+        self.report = replace(self.report, kernels=tuple(kernels))
+        return mod
+
+    def _counted(self, mod: tvm.IRModule) -> tvm.IRModule:
+        launches, planned_bytes = _count(mod)
+        self.report = replace(self.report, launches=launches, planned_bytes=planned_bytes)
+        return mod
+
+
 def lower(
     mod: tvm.IRModule, target: Target, *, optimize: bool | tvm.transform.Pass, schedule: bool
 ) -> tuple[tvm.IRModule, BuildReport]:
-    return from_kernels(*as_kernels(mod, target, optimize, schedule), target, schedule)
-
-
-def as_kernels(
-    mod: tvm.IRModule, target: Target, optimize: bool | tvm.transform.Pass, fuse: bool
-) -> tuple[tvm.IRModule, list[str]]:
-    """The first half: calls of kernels that have no schedule yet, and notes for the report."""
-    if optimize is not False:
-        mod = (Optimize() if optimize is True else optimize)(mod)
-    with BUILDING, target:
-        mod = _to_kernels(mod, fuse)
-        return _fused(mod) if fuse else (mod, [])
-
-
-def from_kernels(
-    mod: tvm.IRModule, notes: list[str], target: Target, schedule: bool
-) -> tuple[tvm.IRModule, BuildReport]:
-    with BUILDING, target:
-        mod, kernels = schedule_kernels(mod, target, schedule)
-        mod = _to_allocations(mod)
-        launches, planned_bytes = _count(mod)
-        if targets.is_gpu(target):
-            mod = transform.RewriteCUDAGraph()(mod)
-        mod = _to_builtins(mod)
-    return mod, BuildReport(str(target), tuple(kernels), launches, planned_bytes, tuple(notes))
+    lowering = Lowering(target, optimize, schedule)
+    return lowering.run(mod), lowering.report
 
 
 def obstacle(mod: tvm.IRModule) -> str | None:
     """Why some op of `mod` cannot be made a kernel, if one cannot. Most builds that fail do so."""
 
     def job() -> Iterator[None]:
-        with targets.resolve("llvm"):
-            _to_kernels(mod, schedule=False)
+        Lowering(targets.resolve("llvm"), optimize=False, schedule=False).run(mod, "make views")
         yield None
 
     try:
@@ -68,83 +128,41 @@ def obstacle(mod: tvm.IRModule) -> str | None:
         return f"lowering it {error}"
 
 
-def _to_kernels(mod: tvm.IRModule, schedule: bool) -> tvm.IRModule:
-    mod = workarounds.separate_branch_symbols(mod)
-    mod = closures.lift_local_functions(mod)
-    mod = relax.backend.DispatchSampling()(mod)
-    mod = workarounds.safe_scans(mod)
-    mod = relax.backend.DispatchSortScan()(mod)
-    if schedule:
-        mod = transposes.absorb_transposes(mod)
-    legalizers = sums.LEGALIZERS | workarounds.LEGALIZERS
-    is_gpu = targets.is_gpu(Target.current())
-    mod = transform.LegalizeOps(legalizers if is_gpu else narrow.legalizers(legalizers))(mod)
-    _check_legalised(mod)
-    mod = kernel_fusion.merge_groups(mod)
-    # Views are made before fusing, so that the same tensors share storage as in TVM's own build.
-    return transform.ToNonDataflow()(transform.RewriteDataflowReshape()(mod))
+def _rules(name: str, *rules: Rule) -> Any:
+    return functools.partial(Recipe(name, rules).apply, options=Options())
 
 
-def _fused(mod: tvm.IRModule) -> tuple[tvm.IRModule, list[str]]:
-    try:
-        mod, notes = kernel_fusion.fuse(mod)
-    except Exception as error:  # it asserts much about kernels, and the program is right without it
-        notes = [failure("Fusing", error)]
-    for note in notes:
-        fallbacks.warn(note)
-    return mod, notes
-
-
-def _check_legalised(mod: tvm.IRModule) -> None:
+def _check_legalised(mod: tvm.IRModule) -> tvm.IRModule:
     """`LegalizeOps` passes over what it cannot do, which would fail later for no clear reason."""
     for var, function in mod.functions_items():
         if isinstance(function, relax.Function) and "Codegen" in function.attrs:
             raise ValueError(
                 f"`{var.name_hint}` is marked for another compiler. Apply RunCodegen first"
             )
-    for var, function in blocks.relax_functions(mod):
-        for binding in blocks.all_bindings(function):
-            if needs_kernel(op_name(call := binding.value)):
-                given = ", ".join(str(arg.ty) for arg in call.args)
-                raise ValueError(
-                    f"TVM has no kernel for {op_name(call)}({given}) -> {call.ty}, which is "
-                    f"`{binding.var.name}` in `{var.name_hint}`. If a shape or dtype there is "
-                    "unknown, state it with R.match_cast"
-                )
-
-
-def _to_allocations(mod: tvm.IRModule) -> tvm.IRModule:
-    mod = transform.ToNonDataflow()(mod)
-    mod = transform.RemovePurityChecking()(mod)
-    mod = transform.CallTIRRewrite()(mod)
-    return workarounds.plan_memory(mod)
-
-
-def _to_builtins(mod: tvm.IRModule) -> tvm.IRModule:
-    mod = transform.LowerAllocTensor()(mod)
-    mod = transform.KillAfterLastUse()(mod)
-    mod = transform.LowerRuntimeBuiltin()(mod)
-    mod = transform.ComputePrimValue()(mod)
-    mod = transform.VMShapeLower()(mod)
-    return transform.AttachGlobalSymbol()(mod)
+    program = Program(mod)
+    for node in program.open_nodes():
+        if needs_kernel(node.op):
+            given = ", ".join(str(each.ty) for each in node.operands)
+            raise ValueError(
+                f"TVM has no kernel for {node.op}({given}) -> {node.expr.ty}, which is "
+                f"`{node.var.name}` in `{program.graph_of(node).name}`. If a shape or dtype there "
+                "is unknown, state it with R.match_cast"
+            )
+    return mod
 
 
 def _count(mod: tvm.IRModule) -> tuple[int, int]:
     """The calls of kernels, and the bytes that allocations of fixed size ask for."""
     launches = total = 0
-    for _, function in blocks.relax_functions(mod):
-        for call in (binding.value for binding in blocks.all_bindings(function)):
-            if not isinstance(call, relax.Call):
-                continue
-            if isinstance(call.op, tvm.ir.GlobalVar):
-                callee = mod[call.op]
-                launches += isinstance(callee, tirx.PrimFunc) and not is_scalar_function(callee)
-            name = op_name(call)
-            launches += name == "relax.vm.call_tir_dyn"
-            if name == "relax.memory.alloc_storage":
-                total += _elements(call.args[0])
-            elif name == "relax.builtin.alloc_tensor":
-                total += _elements(call.args[0]) * call.ty.dtype.dtype.itemsize
+    program = Program(mod)
+    for node in program.open_nodes():
+        if node.op == "relax.memory.alloc_storage":
+            total += _elements(node.expr.args[0])
+        elif node.op == "relax.builtin.alloc_tensor":
+            total += _elements(node.expr.args[0]) * node.expr.ty.dtype.dtype.itemsize
+        elif node.kind is CALL and node.op in (None, "relax.vm.call_tir_dyn"):
+            kernel = program.resolve(node.operands[0]).kernel
+            launches += kernel is not None and not is_scalar_function(kernel)
     return launches, total
 
 

@@ -15,7 +15,6 @@ from relax_cse.backend.build import build, check_module
 from relax_cse.check import evidence, outcomes
 from relax_cse.check.inputs import Case, Plan, UnknownTypeError, generate, is_enough, plans, symbols
 from relax_cse.check.outcomes import Outcome, Tolerance
-from relax_cse.ir import blocks
 from relax_cse.ir.ffi import collect, handle
 from relax_cse.ir.program import entry_points
 from relax_cse.support.arguments import flag
@@ -78,7 +77,7 @@ def check_equivalent(
 def _has_computed_branch(mod: tvm.IRModule) -> bool:
     """Only the conditions that are parameters of public functions are sure to go both ways."""
     flags = {handle(param) for each in entry_points(mod).values() for param in each.params}
-    branches = (each for _, f in blocks.relax_functions(mod) for each in collect(f, relax.If))
+    branches = (each for f in mod.functions.values() for each in collect(f, relax.If))
     return any(handle(branch.cond) not in flags for branch in branches)
 
 

@@ -10,7 +10,7 @@ from tvm import relax
 
 from relax_cse.check.inputs import Plan
 from relax_cse.check.outcomes import Opaque, Outcome, Tolerance, is_float
-from relax_cse.ir import blocks
+from relax_cse.ir import ffi
 from relax_cse.ir.ffi import handle, op_name, type_leaves
 from relax_cse.ops.facts import facts_of
 
@@ -92,12 +92,12 @@ def _fixed_results(function: relax.Function) -> set[int]:
     """The positions of the results that are not computed from the elements of any argument."""
     varying = {*map(handle, function.params)}
     tuples: dict[int, Any] = {}
-    for binding in blocks.bindings(function.body):
+    for binding in ffi.bindings(function.body):
         value = binding.value
         tuples[handle(binding.var)] = tuples.get(handle(value), value)
         facts = facts_of(op_name(value))
         read = value.args[1:] if not facts.reads_first else value
-        if facts.reads_elements and not varying.isdisjoint(blocks.uses(read)):
+        if facts.reads_elements and not varying.isdisjoint(ffi.variables(read)):
             varying.add(handle(binding.var))
 
     def leaves(expr: Any) -> list[bool]:

@@ -9,8 +9,9 @@ from tvm import relax, tirx
 from relax_cse.analysis.kernels import kernel_may_trap
 from relax_cse.analysis.types import is_integer_tensor
 from relax_cse.backend.schedule.stages import is_regular
-from relax_cse.ir import blocks
+from relax_cse.ir import ffi
 from relax_cse.ir.ffi import collect, handle, op_name
+from relax_cse.ir.read import all_bindings
 from relax_cse.ops.facts import Work, facts_of
 
 
@@ -33,13 +34,13 @@ def indexed_extents(mod: tvm.IRModule, function: relax.Function) -> dict[int, li
     def behind(expr: Any, pick: Any = max) -> dict[int, Route]:
         found: dict[int, Route] = {}
         for key, route in (
-            each for var in blocks.uses(expr) for each in routes.get(var, {}).items()
+            each for var in ffi.variables(expr) for each in routes.get(var, {}).items()
         ):
             other = found.setdefault(key, route)
             found[key] = route if route == other else pick(route, other)._replace(is_exact=False)
         return found
 
-    for binding in blocks.all_bindings(function):
+    for binding in all_bindings(function):
         value = binding.value
         if not isinstance(value, relax.Call):
             routes[handle(binding.var)] = behind(value)
@@ -119,7 +120,7 @@ def _in_kernel(kernel: tirx.PrimFunc) -> list[Any]:
             extent
             for load in collect(kernel.body, tvm.ir.TensorLoad)
             for index, extent in zip(load.indices, load.source.shape, strict=True)
-            if collect(index, tvm.ir.TensorLoad) or blocks.uses(index) & named
+            if collect(index, tvm.ir.TensorLoad) or ffi.variables(index) & named
         ]
     else:
         extents = [extent for param in kernel.params for extent in getattr(param.ty, "shape", ())]

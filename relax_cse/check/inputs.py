@@ -14,7 +14,7 @@ from tvm import relax, tirx
 
 from relax_cse.analysis.types import extents
 from relax_cse.check.indices import Use, indexed_extents
-from relax_cse.ir import blocks
+from relax_cse.ir import ffi
 from relax_cse.ir.ffi import collect, handle, op_name
 from relax_cse.ir.program import SIZE_RANGES
 from relax_cse.ops.facts import facts_of
@@ -277,5 +277,5 @@ class _Generator:
             if handle(var) in self._sizes
         }
         if constants:
-            extent = tvm.sym.Analyzer().simplify(blocks.substitute(extent, constants))
+            extent = tvm.sym.Analyzer().simplify(ffi.substitute(extent, constants))
         return int(extent.value) if isinstance(extent, tirx.IntImm) else None

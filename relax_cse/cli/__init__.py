@@ -1,1 +1,1 @@
-"""The `relax-cse` command. `main`, `parser`, `supervisor` and `errors` do not load TVM."""
+"""The commands of `relax-cse`, which `relax_cse_launch` starts."""

@@ -1,6 +1,5 @@
 """Times a build beside TVM's stock build of the same module."""
 
-import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,17 +10,16 @@ from tvm import relax
 from relax_cse.backend import description, targets
 from relax_cse.check.inputs import UnknownTypeError, generate
 from relax_cse.cli.errors import InputError
-from relax_cse.cli.render import tables
 from relax_cse.cli.render.terminal import Terminal
 from relax_cse.support.isolation import ChildError, isolated
+from relax_cse.support.tables import table
 
-_SECONDS = 0.5  # for each build, or else for `_LEAST_RUNS`
-_LEAST_RUNS = 3
+_ROUNDS, _ROUND_MS = 5, 100
 _TIMEOUT = 3600.0
 
 
 def compare(mod: tvm.IRModule, ours: Any, target: Any, terminal: Terminal) -> dict[str, Any]:
-    """The seconds of the fastest call of each. The stock build's are None if it does not run."""
+    """The seconds for a call of each, in its best round. None if the stock build does not run."""
     if (name := description.entry(mod)) is None:
         raise InputError("there is no public function to time")
     device = tvm.device(targets.resolve(target).get_target_device_type())
@@ -51,7 +49,7 @@ def compare(mod: tvm.IRModule, ours: Any, target: Any, terminal: Terminal) -> di
     except ChildError as error:
         terminal.say(f"The stock build could not be timed: it {str(error)[:300]}")
     terminal.say()
-    terminal.show(tables.table((f"Build of {name}", "Fastest call (ms)", "Speed"), rows))
+    terminal.show(table((f"Build of {name}", "Call (ms)", "Speed"), rows))
     return seconds
 
 
@@ -61,12 +59,6 @@ def _fastest(executable: Any, name: str, arguments: tuple[Any, ...], device: Any
             return tuple(map(placed, value))
         return tvm.runtime.tensor(value, device) if isinstance(value, np.ndarray) else value
 
-    function, given = relax.VirtualMachine(executable, device)[name], placed(arguments)
-    times: list[float] = []
-    end = time.perf_counter() + _SECONDS
-    while len(times) < _LEAST_RUNS or time.perf_counter() < end:
-        start = time.perf_counter()
-        function(*given)
-        device.sync()
-        times.append(time.perf_counter() - start)
-    return min(times)
+    machine = relax.VirtualMachine(executable, device)
+    machine.save_function(name, "timed", *placed(arguments), include_return=False)
+    return float(machine.time_evaluator("timed", device, 1, _ROUNDS, _ROUND_MS)().min)

@@ -1,6 +1,7 @@
 """The passes that the command knows by name."""
 
 import inspect
+import runpy
 from argparse import Namespace
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +13,8 @@ import relax_cse
 from relax_cse.cli.errors import InputError
 from relax_cse.pipeline.manager import PassManager
 from relax_cse.pipeline.optimize import Pipeline
+from relax_cse.rewrite.rule import Rule
+from relax_cse.support.errors import explained
 
 # In the order in which `Optimize` runs them, with when it does so.
 OURS: dict[str, tuple[str, str]] = {
@@ -25,6 +28,7 @@ OURS: dict[str, tuple[str, str]] = {
     "RecognizeLayerNorm": ("--fast-math", "Makes one op of a spelled-out layer norm"),
     "FuseEpilogues": ("--fuse", "Fuses elementwise ops into the op before them"),
     "EliminateCommonSubexpr": ("--passes", "Merges duplicates, in place of TVM's pass"),
+    "ApplyRules": ("--rules", "Applies your own rules"),
     "Optimize": ("--passes", "The whole default pipeline"),
 }
 
@@ -32,6 +36,8 @@ OURS: dict[str, tuple[str, str]] = {
 def make(name: str, fast_math: bool) -> tvm.transform.Pass:
     """One of ours, or one of TVM's that needs no arguments. "tvm." picks TVM's of two namesakes."""
     own = name.removeprefix("relax_cse.")
+    if own == "ApplyRules":
+        raise InputError("give your rules with --rules, in place of --passes")
     if own in OURS:
         factory: Callable[..., Any] = getattr(relax_cse, own)
         takes_flag = own == "Optimize" or "fast_math" in inspect.signature(factory).parameters
@@ -47,9 +53,25 @@ def make(name: str, fast_math: bool) -> tvm.transform.Pass:
     return made
 
 
+def pipeline_options(options: Namespace) -> dict[str, Any]:
+    shared = {name: getattr(options, name) for name in ("fast_math", "fuse", "rewrite_limit")}
+    rules = [rule for file in options.rules for rule in _rules_in(file)]
+    return shared | {"disable": options.disable_pass + options.disable_rule, "rules": rules}
+
+
 def manager(options: Namespace) -> PassManager:
-    shared = {"disable": options.disable_pass, "dump_dir": options.dump_dir}
     if options.passes is None:
-        return Pipeline(fast_math=options.fast_math, fuse=options.fuse, **shared)
+        return Pipeline(**pipeline_options(options), dump_dir=options.dump_dir)
+    if options.rules or options.disable_rule or options.rewrite_limit is not None:
+        raise InputError("--rules, --disable-rule and --rewrite-limit do not go with --passes")
     names = options.passes + ["FuseEpilogues"] * options.fuse
-    return PassManager([make(name, options.fast_math) for name in names], **shared)
+    passes = [make(name, options.fast_math) for name in names]
+    return PassManager(passes, disable=options.disable_pass, dump_dir=options.dump_dir)
+
+
+def _rules_in(file: str) -> list[Rule]:
+    with explained(f"cannot read {file}"):
+        rules = [each for each in runpy.run_path(file).values() if isinstance(each, Rule)]
+    if not rules:
+        raise InputError(f"{file} defines no @relax_cse.rule")
+    return rules

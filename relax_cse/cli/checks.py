@@ -33,15 +33,20 @@ def modules(
     options: Namespace,
     terminal: Terminal,
 ) -> Finding:
+    with terminal.step("building and running both"), explained("cannot compare"):
+        return _told(compare(inputs, options, first, second), terminal)
+
+
+def compare(
+    inputs: Arrays, options: Namespace, first: tvm.IRModule, second: tvm.IRModule
+) -> Comparison:
     is_loose = getattr(options, "fast_math", False)
     tolerance = Tolerance.given(options.rtol, options.atol, _FAST_MATH_TOLERANCE * is_loose)
     given = None
-    with terminal.step("building and running both"), explained("cannot compare"):
-        if inputs is not None and (name := description.entry(first)) is not None:
-            ports = tuple(description.ports(first[name])[0])
-            given = {name: [value for _, value in checked(ports, inputs)]}
-        both = Modules(first, second, tolerance, is_finite=is_loose)
-        return _told(both.compare(given, options.seed, {}), terminal)
+    if inputs is not None and (name := description.entry(first)) is not None:
+        ports = tuple(description.ports(first[name])[0])
+        given = {name: [value for _, value in checked(ports, inputs)]}
+    return Modules(first, second, tolerance, is_finite=is_loose).compare(given, options.seed, {})
 
 
 def library(

@@ -1,6 +1,7 @@
 """One function for each command. Each returns the exit status."""
 
 import contextlib
+import functools
 import json
 from argparse import Namespace
 from pathlib import Path
@@ -13,18 +14,24 @@ from relax_cse.backend.build import build as build_module
 from relax_cse.backend.description import Port
 from relax_cse.backend.lowering import obstacle
 from relax_cse.backend.targets import has_cuda_device, why_no_gpu
+from relax_cse.check import bisection
 from relax_cse.check.library import source_of
-from relax_cse.cli import bench, catalogue, checks, files, models, script
-from relax_cse.cli.errors import DONE, InputError
+from relax_cse.cli import bench, catalogue, checks, files, models
+from relax_cse.cli.errors import DIFFERENT, DONE, InputError
 from relax_cse.cli.render import page, tables
 from relax_cse.cli.render.terminal import Terminal
 from relax_cse.frontend.loading import File, read
+from relax_cse.ir import script
 from relax_cse.ir.program import Program, functions_of, is_public
 from relax_cse.pipeline import census
+from relax_cse.pipeline.manager import short_name
+from relax_cse.pipeline.optimize import list_rules
 from relax_cse.pipeline.report import Report, amount
 from relax_cse.runtime.library import Library, opened
 from relax_cse.runtime.model import Model
 from relax_cse.support.errors import explained
+from relax_cse.support.files import replacing, write_text
+from relax_cse.support.tables import table
 
 
 def optimize(options: Namespace, terminal: Terminal) -> int:
@@ -61,6 +68,19 @@ def explain(options: Namespace, terminal: Terminal) -> int:
         is_script = Path(options.input).suffix.lower() == ".py"
         tables.show_decisions(terminal, report, options.input if is_script else None)
     return DONE
+
+
+def bisect(options: Namespace, terminal: Terminal) -> int:
+    compare = functools.partial(checks.compare, models.arrays(options.inputs), options)
+    chosen = catalogue.pipeline_options(options)
+    _, mod = _load(options.input, options, terminal)
+    with terminal.step("bisecting"), explained(f"cannot bisect {models.label(options.input)}"):
+        found = bisection.bisect(mod, compare, **chosen)
+    if options.json:
+        made = found and found.decision.to_dict() | {"number": found.number, "diff": found.diff}
+        terminal.json({"culprit": made})
+    terminal.say(str(found or "No rewrite changes a result."))
+    return DIFFERENT if found else DONE
 
 
 def check(options: Namespace, terminal: Terminal) -> int:
@@ -115,7 +135,7 @@ def build(options: Namespace, terminal: Terminal) -> int:
 
     if options.output:
         # The very file is checked, and takes its place only if it passes.
-        with contextlib.suppress(files.Abandoned), files.replacing(options.output) as path:
+        with contextlib.suppress(files.Abandoned), replacing(options.output) as path:
             with terminal.step("linking"):
                 executable.export_library(str(path))
             if (status := checked(path if path.is_file() else executable)) != DONE:
@@ -168,7 +188,7 @@ def _show_ports(
         terminal.json(listed | (facts or {}))
         return
     rows = [(side[:-1], port.name, str(port)) for side, ports in sides.items() for port in ports]
-    terminal.show(tables.table(("Kind", "Name", "Type"), rows, numbers=False))
+    terminal.show(table(("Kind", "Name", "Type"), rows, numbers=False))
     if facts and facts["device"]:
         terminal.say(f"Built for {facts['device']} ({facts['target']})")
 
@@ -178,8 +198,23 @@ def passes(options: Namespace, terminal: Terminal) -> int:
     if options.json:
         terminal.json([dict(zip(("name", "runs", "summary"), row, strict=True)) for row in rows])
     else:
-        terminal.show(tables.table(("Pass", "Runs", "What it does"), rows, numbers=False))
+        terminal.show(table(("Pass", "Runs", "What it does"), rows, numbers=False))
         terminal.say("\n--passes also takes TVM's passes, such as LegalizeOps or tvm.FoldConstant.")
+    return DONE
+
+
+def rules(options: Namespace, terminal: Terminal) -> int:
+    rows = [
+        (rule.name, short_name(name), rule.fast_math, rule.equation)
+        for name, own in list_rules().items()
+        for rule in own
+    ]
+    if options.json:
+        keys = "name", "pass", "fast_math", "equation"
+        terminal.json([dict(zip(keys, row, strict=True)) for row in rows])
+    else:
+        shown = [(name, own + " (fast math)" * is_fast, text) for name, own, is_fast, text in rows]
+        terminal.show(table(("Rule", "Pass", "What it says"), shown, numbers=False))
     return DONE
 
 
@@ -213,7 +248,7 @@ def _optimized(
     if options.html:
         with terminal.step(f"writing {options.html}"):
             title = Path(models.label(options.input)).name
-            files.write_text(options.html, page.render(title, before, after, report))
+            write_text(options.html, page.render(title, before, after, report))
         terminal.say(f"Wrote {options.html}")
     return file, before, after, report
 
@@ -233,7 +268,7 @@ def _write_module(mod: tvm.IRModule, output: str, terminal: Terminal) -> None:
     if output == "-":
         terminal.data(text)
     else:
-        files.write_text(output, text + "\n")
+        write_text(output, text + "\n")
         terminal.say(f"Wrote {output}")
 
 

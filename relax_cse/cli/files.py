@@ -1,18 +1,15 @@
-"""Writes a file whole, or not at all."""
+"""The files that commands write."""
 
-import contextlib
 import os
-import shutil
-import tempfile
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from relax_cse.cli.supervisor import announce
-from relax_cse.support.errors import InputError, explained
+from relax_cse.support.errors import InputError
+from relax_cse.support.files import replacing
 
 
 class Abandoned(InputError):
@@ -33,31 +30,6 @@ def check_destination(name: str, *others: str | None) -> None:
     for other in filter(None, others):
         if other != "-" and Path(os.path.realpath(other)) == path:
             raise InputError(f"cannot write {name}: that would overwrite {other}")
-
-
-@contextlib.contextmanager
-def replacing(name: str) -> Iterator[Path]:
-    """Gives a path to write to. It takes the place of `name` if the block ends well."""
-    path = Path(os.path.realpath(name))  # so that a link stays a link
-    with explained(f"cannot write {name}"):
-        if path.exists() and not path.is_file():  # such as /dev/null
-            yield path
-            return
-        with tempfile.TemporaryDirectory(prefix=".relax-cse-", dir=path.parent) as scratch:
-            announce("scratch", scratch)
-            # TVM tells a library's format by its extension.
-            partial = Path(scratch, "partial" + Path(name).suffix.lower())
-            yield partial
-            if path.exists():
-                shutil.copymode(path, partial)
-            with partial.open("rb") as written:
-                os.fsync(written.fileno())
-            partial.replace(path)
-
-
-def write_text(name: str, text: str) -> None:
-    with replacing(name) as path:
-        path.write_text(text, encoding="utf-8", errors="backslashreplace", newline="\n")
 
 
 def write_arrays(name: str, arrays: Mapping[str, Any]) -> None:

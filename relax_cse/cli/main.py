@@ -1,29 +1,24 @@
-"""The entry point."""
+"""Runs a command, and turns any failure into one message."""
 
 import argparse
-import importlib
 import traceback
 from collections.abc import Sequence
 
+from relax_cse.cli import commands
 from relax_cse.cli.errors import BAD_INPUT, INTERRUPTED, InputError
-from relax_cse.cli.parser import make_parser
-from relax_cse.cli.supervisor import supervised
+from relax_cse.cli.render.terminal import Terminal
 from relax_cse.support.errors import cause
+from relax_cse_launch.parser import make_parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    options = make_parser().parse_args(argv)
-    return supervised(lambda: _run(options))
+    """In this process, where a crash is not caught."""
+    return run(make_parser().parse_args(argv))
 
 
-def _run(options: argparse.Namespace) -> int:
-    from relax_cse.cli.render.terminal import Terminal  # `--help` does not wait for rich either
-
+def run(options: argparse.Namespace) -> int:
     with Terminal(options.debug) as terminal:
         try:
-            with terminal.step("loading TVM"):
-                importlib.import_module("relax_cse._api")
-                commands = importlib.import_module("relax_cse.cli.commands")
             return int(getattr(commands, options.command)(options, terminal))
         except KeyboardInterrupt:
             return INTERRUPTED

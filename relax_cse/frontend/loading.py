@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import tvm
 from tvm import relax
 
-from relax_cse.frontend import script
 from relax_cse.frontend.shapes import Shape, as_shapes, specialise
+from relax_cse.ir import script
 from relax_cse.ir.program import functions_of
 from relax_cse.pipeline.manager import PassManager
 from relax_cse.support.errors import InputError, explained

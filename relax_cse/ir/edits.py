@@ -5,16 +5,25 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from relax_cse.ir.ffi import handle
-from relax_cse.ir.graph import FUNCTION, Graph, Node
+from relax_cse.ir.graph import FUNCTION, Body, Graph, Node
 from relax_cse.ir.symbols import Mentions, may_occur_in_types
 from relax_cse.ir.walk import in_same_function, in_scope
 
 
 class Rewrite(NamedTuple):
-    """A new value: `build(type, *names)`, given the new function's names for `operands`."""
+    """A new value: `build(type, *operands, *bodies)`, as the new function has those.
+
+    If it is a `SeqExpr`, its blocks are spliced in ahead of the binding.
+    """
 
     operands: Sequence[Node]
     build: Callable[..., Any]
+    bodies: Sequence[Body] = ()
+
+    @classmethod
+    def to(cls, value: Any) -> "Rewrite":
+        """A value that is ready as it is."""
+        return cls((), lambda _: value)
 
 
 class Edits:
@@ -25,16 +34,35 @@ class Edits:
         self.replacements: dict[Node, Node] = {}
         self.respelled: set[Node] = set()  # duplicates that take their replacement's type
         self.rewrites: dict[Node, Rewrite] = {}  # of bindings, and of inline literals
+        self.values: dict[Node, Node] = {}  # the new node that each binding is now bound to
+        self.inserted: dict[Node, list[Node]] = {}  # new nodes, by the binding that they precede
         self.dropped: set[Node] = set()
         self.promoted: dict[Node, str] = {}  # block-local variables to output, and by what name
         self.hoisted: dict[Node, Node] = {}  # bindings, and the `if` that each moves ahead of
         self.symbols: dict[int, Any] = {}  # by handle, the symbol to name in its place
+        self.new_users_by_type: dict[int, list[Node]] = {}
 
     def __bool__(self) -> bool:
         return bool(self.nodes() or self.symbols)
 
     def nodes(self) -> set[Node]:
-        return {*self.replacements, *self.rewrites, *self.dropped, *self.promoted, *self.hoisted}
+        changed = self.replacements, self.rewrites, self.values
+        return self.dropped.union(*changed, self.promoted, self.hoisted)
+
+    def in_order(self, start: int = 0) -> list[Node]:
+        """The nodes from position `start` on, and the new ones among them."""
+        old = [step for step in self.graph.steps[start:] if type(step) is Node]
+        new = self.inserted
+        return [each for node in old for each in (*new.get(node, ()), node)] if new else old
+
+    def is_replaced(self, node: Node) -> bool:
+        return node in self.replacements or node in self.rewrites or node in self.values
+
+    def bodies(self, node: Node) -> Sequence[Body]:
+        """Those that `node` holds once the edits are made."""
+        if node in self.rewrites:
+            return self.rewrites[node].bodies
+        return () if node in self.replacements else node.bodies
 
     def operand(self, used: Node, user: Node) -> Node:
         """What `user` should name in place of `used`."""
@@ -57,7 +85,7 @@ class Edits:
         """What `node` names once the edits are made."""
         if node in self.replacements:
             return [self.replacements[node]]
-        used = self.rewrites[node].operands if node in self.rewrites else node.operands
+        used = (self.rewrites.get(node) or self.values.get(node, node)).operands
         return [self.operand(operand, node) for operand in used]
 
     def can_replace_in_types(self, duplicate: Node, replacement: Node) -> bool:
@@ -77,7 +105,7 @@ class Edits:
 
     def users_by_type(self, var: int) -> list[Node]:
         """The nodes whose types or scalars name the variable with this handle."""
-        return self._users_by_type.get(var, [])
+        return self._users_by_type.get(var, []) + self.new_users_by_type.get(var, [])
 
     @functools.cached_property
     def _users_by_type(self) -> dict[int, list[Node]]:

@@ -5,7 +5,7 @@ global functions behind them.
 """
 
 import functools
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterator, Mapping
 from itertools import repeat
 from typing import Any
 
@@ -70,6 +70,39 @@ def op_name(expr: Any) -> str:
 def call_of(op: str, attrs: Any = None, span: Any = None) -> Callable[..., Any]:
     """A function that makes a call of `op` from its type and its arguments."""
     return lambda ty, *args: make_call(ty, tvm.ir.Op.get(op), args, attrs, [], span)
+
+
+def branches(choice: Any) -> list[Any]:
+    return [choice.true_branch, choice.false_branch]
+
+
+def bindings(body: Any) -> list[Any]:
+    return [binding for block in items(body.blocks) for binding in items(block.bindings)]
+
+
+def whole_of(field: Any) -> Any:
+    return field.tuple_value
+
+
+def typed(expr: Any, ty: Any) -> Any:
+    """`expr`, which is given `ty` unless its constructor has worked out a type."""
+    if is_missing(expr.ty) and not is_missing(ty):
+        set_type(expr, ty)
+    return expr
+
+
+def substitute(root: Any, replacements: Mapping[int, Any]) -> Any:
+    """`root` with variables replaced by handle, where they are defined too."""
+    if not replacements:
+        return root
+    return tvm_ffi.structural_map(
+        root, (tvm.ir.Var, lambda var: replacements.get(handle(var), var))
+    )
+
+
+def variables(expr: Any) -> set[int]:
+    """The handles of the variables that `expr` mentions, in its types too."""
+    return {*map(handle, collect(expr, tvm.ir.Var))}
 
 
 def function_like(old: Any, params: Any, body: Any, body_ty: Any, ret_ty: Any) -> Any:

@@ -267,10 +267,10 @@ class Graph:
 
     def owner_of(self, node: Node) -> Node:
         """The innermost `if` or function that holds `node`."""
-        return self._owners[node.scope.body]
+        return self.owners[node.scope.body]
 
     @functools.cached_property
-    def _owners(self) -> dict[Scope, Node]:
+    def owners(self) -> dict[Scope, Node]:
         return {body.scope: node for node in (*self.nodes, self.root) for body in node.bodies}
 
     def inside(self, owner: Node) -> list[Node]:

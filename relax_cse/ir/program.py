@@ -1,7 +1,5 @@
 """A module whose Relax functions have been read."""
 
-import contextlib
-import gc
 from collections.abc import Collection, Container, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -15,26 +13,6 @@ from relax_cse.ir.read import read
 # Attributes of a function that was imported from a model file.
 INPUT_NAMES, OUTPUT_NAMES = "input_names", "output_names"
 SIZE_RANGES = "size_ranges"  # TVM's own attribute for bounds would have memory planned at them
-
-
-@contextlib.contextmanager
-def paused_collector() -> Iterator[None]:
-    """Hold off Python's cycle collector, which would scan a growing graph again and again.
-
-    Only a thread that finds it on turns it off, and each that does turns it on again. So it ends
-    as it began however threads overlap, and no run holds it off for longer than itself.
-    """
-    if not gc.isenabled():
-        yield
-        return
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.enable()
-        # All that the block made is still in the youngest generation, and little of it is left.
-        # A cycle among that may hold gigabytes of constants, which the collector does not weigh.
-        gc.collect(0)
 
 
 def functions_of(mod: tvm.IRModule) -> dict[str, Any]:
@@ -74,6 +52,7 @@ class Program:
         self.mod = mod
         # By name, since the module's own order changes from one process to the next.
         self.functions = functions_of(mod)
+        self.new_kernels: dict[str, Any] = {}  # that rules have made, and may come to call
         known = {
             (each.name, handle(each.root.expr), each.root.scope.sealed): each for each in earlier
         }
@@ -90,6 +69,10 @@ class Program:
             for scope in (function.scope, function.bodies[0].scope)
         }
 
+    def open_nodes(self) -> Iterator[Node]:
+        """Those that are ours to lower, as opposed to a fused group's or another compiler's."""
+        return (n for graph in self.graphs.values() for n in graph.nodes if not n.scope.sealed)
+
     def graph_of(self, node: Node) -> Graph:
         return self._graphs_by_scope[node.scope.function]
 
@@ -105,7 +88,7 @@ class Program:
             name = str(definition.expr.global_symbol)
         else:
             return Callee()
-        target: Any = self.functions.get(name)
+        target: Any = self.functions.get(name, self.new_kernels.get(name))
         if type(target) is relax.ExternFunc:
             return Callee(str(target.global_symbol))
         if type(target) is relax.Function:

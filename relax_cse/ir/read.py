@@ -5,7 +5,7 @@ from typing import Any
 import tvm
 from tvm import relax
 
-from relax_cse.ir.ffi import array_item, array_size, handle, items
+from relax_cse.ir.ffi import array_item, array_size, handle, items, op_name
 from relax_cse.ir.graph import (
     ALIAS,
     CALL,
@@ -32,7 +32,8 @@ from relax_cse.support.trampoline import Recursive
 MAX_NESTING = 512
 """How deep ifs, local functions and inline tuples may nest. TVM itself crashes from about 700."""
 
-_SEALS = (*MATCHED, "relax_cse.exempt")
+EXEMPT = "relax_cse.exempt"
+_SEALS = (*MATCHED, EXEMPT)
 
 _INTRINSICS = ("tirx.", "prim.")
 _Call, _Tuple = relax.Call, relax.Tuple
@@ -50,6 +51,26 @@ def read(name: str, function: relax.Function, sealed: bool = False) -> Graph:
     module.sealed = sealed
     trampoline.run(reader.value(function, module, depth=-1))
     return reader.graph
+
+
+def all_bindings(function: relax.Function) -> list[relax.Binding]:
+    """At any depth, each after those within it."""
+    return [node.binding for node in read("", function).nodes if node.binding is not None]
+
+
+def outline(expr: Any) -> tuple[Kind | None, str | None, list[Any]]:
+    """The kind, the op and the operands of what is no variable. A `SeqExpr` has no kind."""
+    cls = type(expr)
+    if cls is _Call and not _is_intrinsic(expr):
+        op = op_name(expr) or None
+        return CALL, op, items(expr.args) if op else [expr.op, *items(expr.args)]
+    if cls is _Tuple:
+        return TUPLE, None, items(expr.fields)
+    if cls is relax.TupleGetItem:
+        return FIELD, None, [expr.tuple_value]
+    if cls is relax.If:
+        return IF, None, [expr.cond]
+    return {relax.Function: FUNCTION, relax.SeqExpr: None}.get(cls, LITERAL), None, []
 
 
 class _Reader:
@@ -186,24 +207,16 @@ class _Reader:
 
     def _start(self, expr: Any, scope: Scope) -> tuple[Node, list[Any]]:
         """A node for `expr`, and the expressions that will be its operands."""
-        cls = type(expr)
         if handle(expr) in self._variables:
             return Node(ALIAS, expr, scope), [expr]
         if literal := self._literal(expr, scope):
             return literal, []
-        if cls is _Call:
-            node = Node(CALL, expr, scope)
-            node.op = self._learn_op(expr)
-            return node, items(expr.args) if node.op else [expr.op, *items(expr.args)]
-        if cls is _Tuple:
-            return Node(TUPLE, expr, scope), items(expr.fields)
-        if cls is relax.TupleGetItem:
-            return Node(FIELD, expr, scope), [expr.tuple_value]
-        if cls is relax.If:
-            return Node(IF, expr, scope), [expr.cond]
-        if cls is relax.Function:
-            return Node(FUNCTION, expr, scope), []
-        raise self._invalid("it uses a SeqExpr as a value; run relax.transform.Normalize first")
+        kind, op, parts = outline(expr)
+        if kind is None:
+            raise self._invalid("it uses a SeqExpr as a value; run relax.transform.Normalize first")
+        if kind is CALL:
+            self._learn_op(expr)
+        return Node(kind, expr, scope, op=op), parts
 
     def _learn_op(self, call: Any) -> str | None:
         """The name of the Relax op that `call` calls, if it calls one."""

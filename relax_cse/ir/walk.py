@@ -34,6 +34,18 @@ def outlasts(node: Node, other: Node) -> bool:
     return other.is_block_local and not node.is_block_local
 
 
+def may_name(graph: Graph, node: Node, user: Node) -> bool:
+    """Whether `user` may be made to name any `node`, with nothing new to capture."""
+    if not in_same_function(node, user):
+        return node in graph.captures(graph.function_around(user))
+    return node is not user and node.position <= user.position and in_scope(node, user)
+
+
+def sees_symbols(definer: Node, user: Node) -> bool:
+    """Whether the symbols that a parameter or cast defines are in scope. They outlive a block."""
+    return definer.position < user.position < definer.scope.body.end
+
+
 def is_reusable(node: Node, user: Node) -> bool:
     """Whether `user` may be made to name `node`, with nothing new to capture."""
     return in_same_function(node, user) and node.binding is not None and in_scope(node, user)

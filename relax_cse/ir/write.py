@@ -8,7 +8,7 @@ import tvm_ffi
 from tvm import relax
 
 from relax_cse.ir import ffi
-from relax_cse.ir.edits import Edits
+from relax_cse.ir.edits import Edits, Rewrite
 from relax_cse.ir.ffi import handle, items
 from relax_cse.ir.graph import CALL, FIELD, FUNCTION, IF, LITERAL, TUPLE, Block, Body, Node, Scope
 from relax_cse.ir.symbols import may_occur_in_types
@@ -38,7 +38,7 @@ class _Writer:
         self._substituted: Known[Any] = {}  # a variable is replaced before any type names it
         self._touched: set[Scope] = set()  # the bodies that have a rebuilt node
         self._changed: set[Node] = set()  # nodes whose users may need rebuilding
-        self._ahead: dict[Node, list[_Run]] = {}  # what has been hoisted out of each `if`
+        self._ahead: dict[Node, list[_Run]] = {}  # what is hoisted or spliced ahead of a binding
 
     def function(self) -> Any:
         edits, graph = self._edits, self._edits.graph
@@ -48,9 +48,7 @@ class _Writer:
                 self._exprs[literal] = rewrite.build(literal.ty)
                 self._changed.add(literal)
         start = 0 if edits.symbols else min(node.position for node in edited)
-        for node in graph.steps[start:]:
-            if type(node) is not Node:
-                continue
+        for node in edits.in_order(start):
             if node in edited:
                 self._edit(node)
             elif (
@@ -68,9 +66,7 @@ class _Writer:
         elif node in edits.dropped:
             self._bind(node, None)
         elif node in edits.rewrites:
-            ty = self._substitute(node.expr.ty)
-            value = edits.rewrites[node].build(ty, *map(self._name, edits.operands(node)))
-            self._bind(node, ffi.make_binding(self._variable(node), value, node.binding.span))
+            self._rewrite(node, edits.rewrites[node])
         else:
             self._rebuild(node, always=True)
         if node in edits.hoisted:
@@ -79,6 +75,17 @@ class _Writer:
                 _Run(cls, [self._bindings[node]])
             )
             self._bind(node, None)
+
+    def _rewrite(self, node: Node, rewrite: Rewrite) -> None:
+        parts = [*map(self._name, self._edits.operands(node)), *map(self._body, rewrite.bodies)]
+        value = rewrite.build(self._substitute(node.expr.ty), *parts)
+        if type(value) is relax.SeqExpr:
+            self._ahead[node] = [_Run(type(each), items(each.bindings)) for each in value.blocks]
+            value = value.body
+        if value.same_as(node.var):  # the spliced blocks define it
+            self._bind(node, None)
+        else:
+            self._bind_value(node, value)
 
     def _merge(self, node: Node, replacement: Node) -> None:
         value = self._name(replacement)
@@ -92,7 +99,7 @@ class _Writer:
             self._in_types[handle(node.var)] = value
 
     def _rebuild(self, node: Node, always: bool = False) -> None:
-        used = tuple([self._edits.operand(operand, node) for operand in node.operands])
+        used = tuple(self._edits.operands(node))
         # A use may have to stay as it is, though its variable has been merged.
         is_same = used == node.operands and not (always or node.bodies or self._is_stale(node))
         if (
@@ -101,12 +108,17 @@ class _Writer:
             and self._retyped.keys().isdisjoint(used)
         ):
             return
-        expr = self._expr(node, [*map(self._name, used)], [*map(self._body, node.bodies)])
+        value = self._edits.values.get(node, node)
+        expr = self._expr(value, [*map(self._name, used)], [*map(self._body, node.bodies)])
         if node.binding is None:
             self._exprs[node] = expr
             self._changed.add(node)
             self._touched.add(node.scope.body)
-        elif (pattern := node.pattern) is not None:
+        else:
+            self._bind_value(node, expr)
+
+    def _bind_value(self, node: Node, expr: Any) -> None:
+        if (pattern := node.pattern) is not None:
             var, span = self._variable(node), node.binding.span
             self._bind(node, relax.MatchCast(var, expr, self._substitute(pattern), span))
         else:
@@ -150,13 +162,14 @@ class _Writer:
         return self._typed(ffi.make_sequence(blocks, self._name(body.result), old.span), old)
 
     def _runs(self, block: Block) -> Iterator[_Run]:
-        run = _Run(type(block.original), [], block)
+        run, inserted = _Run(type(block.original), [], block), self._edits.inserted
         for node in block.bindings:
             if node in self._ahead:
                 yield from (run, *self._ahead[node])
                 run = run._replace(bindings=[])
-            if (binding := self._bindings.get(node, node.binding)) is not None:
-                run.bindings.append(binding)
+            for each in (*inserted[node], node) if node in inserted else (node,):
+                if (binding := self._bindings.get(each, each.binding)) is not None:
+                    run.bindings.append(binding)
         yield run
 
     def _block(self, runs: list[_Run]) -> Any:
@@ -212,7 +225,4 @@ class _Writer:
         return tvm_ffi.structural_mutate(part, (relax.Var, lambda v, _: new.get(handle(v), v)))
 
     def _typed(self, new: Any, old: Any) -> Any:
-        """`new`, with the type of `old` unless its constructor has worked one out."""
-        if ffi.is_missing(new.ty) and not ffi.is_missing(ty := old.ty):
-            ffi.set_type(new, self._substitute(ty))
-        return new
+        return ffi.typed(new, self._substitute(old.ty))

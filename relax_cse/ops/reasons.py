@@ -1,4 +1,4 @@
-"""Why a binding was merged with its duplicate, or why it was not."""
+"""Why a binding was merged or rewritten, or why it was not."""
 
 import enum
 from typing import NamedTuple
@@ -7,7 +7,7 @@ from relax_cse.ir.graph import Node
 
 
 class Reason(enum.Enum):
-    """The ground of a decision. `EQUAL` is a merge, and every other member is a refusal."""
+    """The ground of a decision. `EQUAL` is a merge or a rewrite, and any other is a refusal."""
 
     EQUAL = "equal"
 
@@ -21,6 +21,7 @@ class Reason(enum.Enum):
     CHECKPOINT = "checkpoint"
     UNKNOWN = "unknown"
     EXEMPT = "exempt"
+    CHECKS = "checks"
 
     # Something else in the program could tell the two values apart.
     OPERAND_WRITTEN = "operand_written"

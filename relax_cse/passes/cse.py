@@ -21,13 +21,15 @@ from relax_cse.analysis.numbering.classes import Classes, Fit
 from relax_cse.analysis.numbering.values import Values
 from relax_cse.ir.edits import Edits
 from relax_cse.ir.graph import ALIAS, CALL, REFERENCES, Node
-from relax_cse.ir.program import Program, paused_collector
+from relax_cse.ir.program import Program
 from relax_cse.ir.walk import ScopedWalk, in_same_function, in_scope, is_reusable, outlasts
 from relax_cse.ir.write import write
 from relax_cse.ops.reasons import Obstacle, Reason
-from relax_cse.passes.lookalikes import with_lookalikes
+from relax_cse.passes.lookalikes import RULE, with_lookalikes
 from relax_cse.rewrite import decisions
+from relax_cse.rewrite.decisions import Verdict
 from relax_cse.support.arguments import names
+from relax_cse.support.collector import paused_collector
 
 NAME = "relax_cse.EliminateCommonSubexpr"
 
@@ -69,7 +71,9 @@ def _eliminate(program: Program, call_only: bool, exempt: frozenset[str]) -> tvm
         edits = Edits(graph)
         eliminator = Eliminator(edits, effects, call_only)
         eliminator.run()
-        decisions.publish(name, with_lookalikes(eliminator.verdicts, edits, effects, call_only))
+        decisions.publish(
+            NAME, name, with_lookalikes(eliminator.verdicts, edits, effects, call_only)
+        )
         if edits.replacements:
             rewritten[program.mod.get_global_var(name)] = write(edits)
             count += len(edits.replacements)
@@ -95,7 +99,7 @@ class Eliminator:
         self._values = Values(graph, effects.constant_key)
         self._classes = Classes(self._values)
         self._leaders: dict[Node, Node] = {}  # of the bindings that have a duplicate
-        self.verdicts: list[decisions.Verdict] = []
+        self.verdicts: list[Verdict] = []
 
     def run(self) -> None:
         leader_of = self._classes.add
@@ -120,12 +124,12 @@ class Eliminator:
         candidates = self._walk.candidates(leader, node)
         if not candidates and leader.binding is not None:
             obstacle = self._effects.barrier(node) or Obstacle(Reason.OUT_OF_SCOPE, leader)
-            self.verdicts.append((node, leader, obstacle))
+            self.verdicts.append(Verdict(node, leader, obstacle, RULE))
         self._merge_or_offer(node, leader, candidates)
 
     def _merge_or_offer(self, node: Node, key: Hashable, candidates: list[Node]) -> None:
         """Merge `node` into the earliest candidate that can replace it, or make it one itself."""
-        refusals: list[decisions.Verdict] = []
+        refusals: list[Verdict] = []
         kept = []
         for candidate in candidates:
             obstacle = self._spoiled(candidate, node)
@@ -136,7 +140,9 @@ class Eliminator:
             if obstacle is None and (fit := self._classes.fit(candidate.ty, node.ty)):
                 self._merge(node, candidate, fit)
                 return
-            refusals.append((node, candidate, obstacle or Obstacle(Reason.TYPE, candidate)))
+            refusals.append(
+                Verdict(node, candidate, obstacle or Obstacle(Reason.TYPE, candidate), RULE)
+            )
         self.verdicts += refusals[:1]
         # After a recomputation, reusing the original would keep it alive after all.
         self._walk.offer(key, [node] if is_recomputed(node) else [*kept[:_MAX_KEPT], node])
@@ -167,9 +173,9 @@ class Eliminator:
 
     def _merge(self, duplicate: Node, replacement: Node, fit: Fit) -> None:
         # The bodies of the duplicate go, and what was decided inside them with them.
-        while self.verdicts and self.verdicts[-1][0].position > duplicate.start:
+        while self.verdicts and self.verdicts[-1].position > duplicate.start:
             self.verdicts.pop()
-        self.verdicts.append((duplicate, replacement, None))
+        self.verdicts.append(Verdict(duplicate, replacement, None, RULE))
         self._values.equate(duplicate, replacement)
         self._edits.replacements[duplicate] = replacement
         if fit is Fit.RESPELLED:

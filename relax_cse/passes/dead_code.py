@@ -7,7 +7,9 @@ from tvm import relax
 
 from relax_cse.analysis.call_graph import callees_first, name_of
 from relax_cse.ir.program import is_public
-from relax_cse.rewrite.driver import Sweep, make_pass
+from relax_cse.rewrite.driver import Recipe
+from relax_cse.rewrite.rewriter import Sweep
+from relax_cse.rewrite.rule import step
 
 
 def EliminateDeadCode(*, exempt: Iterable[str] = ()) -> tvm.transform.Pass:
@@ -15,15 +17,19 @@ def EliminateDeadCode(*, exempt: Iterable[str] = ()) -> tvm.transform.Pass:
 
     Effects, in-place writes, checks that could fail, and parameters all stay.
     """
-    return make_pass("EliminateDeadCode", [_drop_bindings, _drop_functions], exempt)
+    return DEAD_CODE.make(exempt)
 
 
-def _drop_bindings(sweep: Sweep) -> None:
+@step
+def drop_bindings(sweep: Sweep) -> None:
+    """Removes a binding that nothing uses, and that has no effect"""
     for rewriter in sweep.rewriters.values():
-        sweep.analysis.liveness.drop_unused(rewriter.edits, lambda _: True)
+        sweep.analysis.liveness.drop_unused(rewriter.edits, rewriter.admit)
 
 
-def _drop_functions(sweep: Sweep) -> None:
+@step
+def drop_functions(sweep: Sweep) -> None:
+    """Removes the private functions that no public one leads to"""
     program = sweep.program
     public = {name for name, function in program.functions.items() if is_public(name, function)}
     named = {
@@ -34,8 +40,10 @@ def _drop_functions(sweep: Sweep) -> None:
     # With no public function, there is no telling what the module is for.
     if public and program.functions.keys() - public - named:
         needed = callees_first(program, public | sweep.analysis.exempt)
-        sweep.removed = {
-            name
-            for name in program.functions.keys() - needed
-            if type(program.functions[name]) is not relax.ExternFunc
-        }
+        unused = program.functions.keys() - needed
+        unused -= {name for name in unused if type(program.functions[name]) is relax.ExternFunc}
+        if unused and sweep.admit(min(unused)):  # as one rewrite, since they may name each other
+            sweep.removed = unused
+
+
+DEAD_CODE = Recipe("EliminateDeadCode", [drop_bindings, drop_functions])

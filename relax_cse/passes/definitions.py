@@ -16,17 +16,21 @@ from relax_cse.ir.ffi import collect, handle
 from relax_cse.ir.graph import Graph, Node
 from relax_cse.ir.program import is_public
 from relax_cse.ir.write import write
-from relax_cse.rewrite.driver import Sweep, make_pass
+from relax_cse.rewrite.driver import Recipe
+from relax_cse.rewrite.rewriter import Sweep
+from relax_cse.rewrite.rule import step
 
 _ITSELF = tvm.ir.GlobalVar("itself")  # stands for a recursive function's own name, in its key
 
 
 def MergeDefinitions(*, exempt: Iterable[str] = ()) -> tvm.transform.Pass:
     """A pass that keeps one of each set of equal private functions, kernels and constants."""
-    return make_pass("MergeDefinitions", [_merge_functions, _merge_constants], exempt)
+    return DEFINITIONS.make(exempt)
 
 
-def _merge_functions(sweep: Sweep) -> None:
+@step
+def merge_functions(sweep: Sweep) -> None:
+    """Keeps one of each set of equal private functions and kernels"""
     program = sweep.program
     candidates = _candidates(sweep)
     if not candidates:
@@ -42,7 +46,7 @@ def _merge_functions(sweep: Sweep) -> None:
                 _rename(edits, renamed, itself=name)
                 function = write(edits) if edits else function
             leader = leaders.setdefault(tvm_ffi.StructuralKey(function), name)
-            if leader != name:
+            if leader != name and sweep.admit(name):
                 renamed[name] = program.mod.get_global_var(leader)
     for rewriter in sweep.rewriters.values():
         _rename(rewriter.edits, renamed)
@@ -87,10 +91,12 @@ def _rename(edits: Edits, renamed: dict[str, Any], itself: str | None = None) ->
     for mention in edits.graph.globals:
         name = name_of(mention)
         if type(mention.expr) is tvm.ir.GlobalVar and (name == itself or name in renamed):
-            _replace(edits, mention, renamed.get(name, _ITSELF))
+            edits.rewrites[mention] = Rewrite.to(renamed.get(name, _ITSELF))
 
 
-def _merge_constants(sweep: Sweep) -> None:
+@step
+def merge_constants(sweep: Sweep) -> None:
+    """Makes equal constants one tensor"""
     key_of = sweep.analysis.effects.constant_key
     leaders: dict[Hashable, Any] = {}
     for rewriter in sweep.rewriters.values():
@@ -98,13 +104,12 @@ def _merge_constants(sweep: Sweep) -> None:
             tensor = node.expr.value
             if tensor.ndim and node.ty.vdevice is None and not node.scope.sealed:
                 leader = leaders.setdefault(key_of(tensor), node.expr)
-                if handle(leader.value) != handle(tensor):
-                    _replace(rewriter.edits, node, leader)
+                if handle(leader.value) != handle(tensor) and rewriter.admit(node):
+                    rewriter.edits.rewrites[node] = Rewrite.to(leader)
 
 
 def _constants(graph: Graph) -> Iterator[Node]:
     return (node for node in graph.literals if node.is_tensor_constant)
 
 
-def _replace(edits: Edits, literal: Node, new: Any) -> None:
-    edits.rewrites[literal] = Rewrite((), lambda _: new)
+DEFINITIONS = Recipe("MergeDefinitions", [merge_functions, merge_constants])

@@ -10,12 +10,13 @@ from tvm import relax
 from relax_cse.analysis import types
 from relax_cse.analysis.constant_expressions import ConstantExpressions
 from relax_cse.analysis.cost import CHEAP, size_in_bytes
-from relax_cse.ir import ffi
 from relax_cse.ir.edits import Rewrite
 from relax_cse.ir.graph import ALIAS, TUPLE, Node
 from relax_cse.ops.reasons import Reason
 from relax_cse.passes.evaluation import Evaluator, Job, evaluate, evaluate_with_tvm, first_failure
-from relax_cse.rewrite.driver import Rewriter, Sweep, make_pass
+from relax_cse.rewrite.driver import Recipe
+from relax_cse.rewrite.rewriter import Rewriter, Sweep
+from relax_cse.rewrite.rule import step
 from relax_cse.support.arguments import count
 
 MAX_GROWTH = 4 << 20
@@ -38,12 +39,20 @@ def FoldConstants(
             returns those as tensors or NumPy arrays. It raises NotImplementedError if it cannot.
             The default builds the module with TVM for this machine.
     """
+    return folding(max_growth, evaluator).make(exempt, separate_outputs)
+
+
+def folding(max_growth: int = MAX_GROWTH, evaluator: Evaluator | None = None) -> Recipe:
     if evaluator is not None and not callable(evaluator):
         raise TypeError(f"evaluator must be a function of a module, not {evaluator!r}")
-    rule = functools.partial(
-        _fold, budget=count("max_growth", max_growth), evaluator=evaluator or evaluate_with_tvm
-    )
-    return make_pass("FoldConstants", [rule], exempt, separate_outputs)
+    count("max_growth", max_growth)
+
+    @step
+    def fold_constants(sweep: Sweep) -> None:
+        """Replaces an expression of constants by its value"""
+        _fold(sweep, max_growth, evaluator or evaluate_with_tvm)
+
+    return Recipe("FoldConstants", [fold_constants])
 
 
 def _fold(sweep: Sweep, budget: int, evaluator: Evaluator) -> None:
@@ -111,15 +120,11 @@ class _Plan:
     def _can_store(self, node: Node) -> bool:
         if type(node.ty) is not relax.TensorType:
             return False
-        if not self._is_output(node):
+        # A constant lives on between calls, so a caller must not be handed one to write to.
+        if not self._rewriter.is_returned(node):
             return True
         is_costly = self._rewriter.analysis.costs.work(node) not in CHEAP and node.op is not None
         return is_costly and self._rewriter.copying_op(node.ty) is not None
-
-    def _is_output(self, node: Node) -> bool:
-        """A constant lives on between calls, so a caller must not be handed one to write to."""
-        outputs = self._rewriter.outputs(node)
-        return outputs is not None and outputs.is_returned(node)
 
     def apply(self, values: dict[Node, Any]) -> None:
         spoiled: set[Node] = set()
@@ -130,14 +135,12 @@ class _Plan:
                 spoiled.add(node)
                 self._notes.add(node.var)
         for node in self._kept:
-            if node not in spoiled:
+            if node not in spoiled and self._rewriter.admit(node):
                 self._store(node, relax.const(values[node]))
-        self._rewriter.verdicts = [(node, None, why) for node, why in self._found.refusals.items()]
+        for node, obstacle in self._found.refusals.items():
+            self._rewriter.refuse(node, None, obstacle)
 
     def _store(self, node: Node, constant: Any) -> None:
-        def build(ty: Any) -> Any:
-            if self._is_output(node):
-                return ffi.call_of(self._rewriter.copying_op(ty) or "")(ty, constant, constant)
-            return constant
-
-        self._rewriter.edits.rewrites[node] = Rewrite((), build)
+        rewriter = self._rewriter
+        value = rewriter.copy(node.ty, constant) if rewriter.is_returned(node) else constant
+        rewriter.edits.rewrites[node] = Rewrite.to(value)

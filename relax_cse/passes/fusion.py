@@ -1,6 +1,6 @@
 """Fuses elementwise ops into the op that feeds them, as kernels that TVM makes."""
 
-import itertools
+import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,160 +9,123 @@ import tvm_ffi
 from tvm import relax
 
 from relax_cse.analysis import types
-from relax_cse.ir import blocks, ffi
-from relax_cse.ir.edits import Rewrite
-from relax_cse.ir.ffi import handle, items
-from relax_cse.ir.graph import Node
-from relax_cse.ir.walk import in_same_body, in_scope
-from relax_cse.ops.facts import Work, facts_of
-from relax_cse.rewrite.driver import PREFIX, Rewriter, Sweep, make_pass
+from relax_cse.ir import ffi
+from relax_cse.ir.ffi import handle, items, op_name
+from relax_cse.ops.facts import Work, facts_of, ops_where
+from relax_cse.rewrite.driver import Recipe, Walk
+from relax_cse.rewrite.rewriter import Sweep
+from relax_cse.rewrite.rule import rule, step
+from relax_cse.rules.terms import Graph, has_shape_of, is_inline_scalar, sole
 from relax_cse.support.tvm_lock import BUILDING
 
 NAME = "relax_cse.FuseEpilogues"
 # Inside a kernel, TVM holds these in a wider type, and so skips a rounding.
 _EMULATED = ("bfloat", "float8", "float6_", "float4")
 _MAX_CHAIN = 16  # a kernel's compile time grows faster than its length
+_ELEMENTWISE = ops_where(lambda facts: facts.work is Work.ELEMENTWISE)
+_HEADS = ops_where(lambda facts: facts.is_contraction)
 
 
 def FuseEpilogues(*, exempt: Iterable[str] = ()) -> tvm.transform.Pass:
     """A pass that makes one kernel of a matmul, convolution or elementwise op, and the
     elementwise ops that follow it. Each inner value must have one user, and be no output.
     """
-    return make_pass(NAME.removeprefix(PREFIX), [_fuse], exempt)
+    return FUSION.make(exempt)
 
 
-def _fuse(sweep: Sweep) -> None:
-    chains = [(each, chain) for each in sweep.rewriters.values() for chain in _chains(each)]
-    kernels = _Kernels(sweep)
-    for rewriter, chain in chains:
-        if rewrite := kernels.fused(chain):
-            rewriter.edits.rewrites[chain[-1]] = rewrite
+@step
+def fuse_epilogues(sweep: Sweep) -> None:
+    """f(g(x)) = kernel(x), for an elementwise f"""
+    build = functools.cache(lambda key: _built(key.key))
+
+    @rule(*_ELEMENTWISE)
+    def fuse_epilogues(call: Any, graph: Graph) -> Any:
+        chain: dict[Any, Any] = {}
+        if not _is_fusable(graph, call) or not _extend(graph, call, chain):
+            return None
+        function, inputs = _as_function([*chain.items(), (None, call)])
+        if (found := build(tvm_ffi.StructuralKey(function))) is None:
+            return None
+        name, kernel, arguments = found
+        args = [inputs[each] if type(each) is int else each for each in arguments]
+        return relax.call_tir(graph.context.kernel(name, kernel), args, call.ty)
+
+    for rewriter in sweep.rewriters.values():
+        walk = Walk(rewriter, [fuse_epilogues])
+        # Last first, so that each chain is met at its end.
+        for node in reversed(rewriter.graph.nodes):
+            if walk.context.draft.users(node) or node not in rewriter.graph.users:
+                walk.visit(node)
 
 
-def _chains(rewriter: Rewriter) -> list[list[Node]]:
-    work = rewriter.analysis.costs.work
-    chains: dict[Node, list[Node]] = {}  # by last call
-    for node in rewriter.calls(rewriter.graph.ops - {None, "relax.call_tir"}):
-        is_elementwise = work(node) is Work.ELEMENTWISE
-        if not (is_elementwise or _is_head(node)) or not _is_plainly_typed(node):
-            continue
-        if facts_of(node.op).cancels and node.operands[0] is node.operands[1]:
-            continue  # TVM would take `x - x` for zero, which it is not for a NaN
-        joined: list[Node] = []
-        for operand in dict.fromkeys(node.operands) if is_elementwise else ():
-            if operand in chains and _can_extend(rewriter, joined, chains[operand], node):
-                joined += chains.pop(operand)
-        chains[node] = [*joined, node]
-    return [chain for chain in chains.values() if len(chain) > 1]
+FUSION = Recipe("FuseEpilogues", [fuse_epilogues])
 
 
-def _is_head(node: Node) -> bool:
-    return facts_of(node.op).is_contraction
-
-
-def _is_plainly_typed(node: Node) -> bool:
+def _is_fusable(graph: Graph, call: Any) -> bool:
+    if facts_of(op_name(call)).cancels and graph.same(*call.args):
+        return False  # TVM would take `x - x` for zero, which it is not for a NaN
+    tensors = (each.ty for each in (call, *call.args) if isinstance(each, relax.Var | relax.Call))
     return all(
-        type(each.ty) is relax.TensorType
-        and each.ty.vdevice is None
-        and types.extents(each.ty) is not None
-        for each in (node, *node.operands)
-        if each.var is not None
+        type(ty) is relax.TensorType and ty.vdevice is None and types.extents(ty) is not None
+        for ty in tensors
     )
 
 
-def _can_extend(rewriter: Rewriter, joined: list[Node], chain: list[Node], node: Node) -> bool:
-    """The whole chain will run where `node` does, along with those that are `joined` already."""
-    inner, effects = chain[-1], rewriter.effects
-    both = joined + chain
-    if len(both) >= _MAX_CHAIN or sum(map(_is_head, both)) > 1:
-        return False
-    if {*rewriter.graph.users[inner]} != {node} or types.dtype_of(inner.ty).startswith(_EMULATED):
-        return False
-    if not in_same_body(inner, node) or not types.have_equal_shapes(inner.ty, node.ty):
-        return False
-    return all(
-        not effects.result_written(operand, link) and in_scope(operand, node)
-        for link in chain
-        for operand in link.operands
-        if operand.var is not None and operand not in chain
-    ) and not any(effects.result_written(each) for each in (inner, node))
+def _extend(graph: Graph, call: Any, chain: dict[Any, Any], room: int = _MAX_CHAIN - 1) -> int:
+    """Add to `chain` the calls that only `call` needs, by variable and each after its operands."""
+    start = len(chain)
+    for arg in call.args:
+        has_head = any(op_name(each) in _HEADS for each in chain.values())
+        left = room - (len(chain) - start)
+        inner = sole(graph, arg, *_ELEMENTWISE, *(() if has_head else _HEADS)) if left else None
+        if inner is None or arg in chain or not _is_fusable(graph, inner):
+            continue
+        if has_shape_of(graph, arg, call) and not graph.dtype(arg).startswith(_EMULATED):
+            if op_name(inner) not in _HEADS:
+                _extend(graph, inner, chain, left - 1)
+            chain[arg] = inner
+    return len(chain) - start
 
 
-class _Kernels:
-    """Has TVM fuse each distinct chain, alone in a function."""
-
-    def __init__(self, sweep: Sweep) -> None:
-        self._sweep = sweep
-        self._known: dict[Any, tuple[Any, list[Any]] | None] = {}
-
-    def fused(self, chain: list[Node]) -> Rewrite | None:
-        named = (each for link in chain for each in link.operands if each not in chain)
-        inputs = list(dict.fromkeys(each for each in named if not _stays_inline(each)))
-        function = _as_function(chain, inputs)
-        key = tvm_ffi.StructuralKey(function)
-        if key not in self._known:
-            self._known[key] = self._build(function)
-        if (found := self._known[key]) is None:
-            return None
-        kernel, arguments = found
-
-        def build(ty: Any, *names: Any) -> Any:
-            args = [names[each] if type(each) is int else each for each in arguments]
-            call = tvm.ir.Op.get("relax.call_tir")
-            return ffi.make_call(
-                ty, call, [kernel, relax.Tuple(args)], None, [ty], chain[-1].expr.span
-            )
-
-        return Rewrite(inputs, build)
-
-    def _build(self, function: Any) -> tuple[Any, list[Any]] | None:
-        """The kernel, and its arguments as constants or positions. None if TVM makes several."""
-        mod = tvm.IRModule({"main": function})
-        if not relax.analysis.check_well_formed(mod):  # it names a size that no operand defines
-            return None
-        try:
-            # Not under the caller's instruments or options.
-            with BUILDING, tvm.transform.PassContext():
-                for step in "LegalizeOps AnnotateTIROpPattern FuseOps FuseTIR".split():
-                    mod = getattr(relax.transform, step)()(mod)
-        except Exception:  # TVM raises errors of many classes for what it cannot lower
-            return None
-        calls = [binding.value for binding in blocks.bindings(mod["main"].body)]
-        if len(calls) != 1 or ffi.op_name(calls[0]) != "relax.call_tir":
-            return None
-        if not types.have_equal_shapes(calls[0].ty, function.body.ty):
-            return None
-        callee, given = items(calls[0].args)
-        positions = {handle(param): index for index, param in enumerate(mod["main"].params)}
-        if any(
-            handle(each) not in positions and ffi.collect(each, relax.Var) for each in given.fields
-        ):
-            return None
-        arguments = [positions.get(handle(each), each) for each in given.fields]
-        return self._add(callee, mod[callee]), arguments
-
-    def _add(self, callee: Any, kernel: Any) -> Any:
-        taken = {*self._sweep.program.functions, *(var.name_hint for var in self._sweep.added)}
-        names = (f"{callee.name_hint}{number or ''}" for number in itertools.count())
-        var = tvm.ir.GlobalVar(next(name for name in names if name not in taken))
-        ffi.set_type(var, callee.ty)
-        self._sweep.added[var] = kernel
-        return var
+def _as_function(chain: list[tuple[Any, Any]]) -> tuple[Any, list[Any]]:
+    """The calls alone in a function, and what to call it on."""
+    own = {handle(var) for var, _ in chain[:-1]}
+    named = {handle(arg): arg for _, call in chain for arg in call.args if handle(arg) not in own}
+    inputs = [
+        x for x in named.values() if type(x.ty) is relax.TensorType and not is_inline_scalar(x)
+    ]
+    names = {handle(x): relax.Var(f"input{index}", x.ty) for index, x in enumerate(inputs)}
+    params, bindings = [*names.values()], []
+    for var, call in chain:
+        args = [names.get(handle(each), each) for each in call.args]
+        result = (relax.Var if var is None else relax.DataflowVar)("value", call.ty)
+        names[handle(call if var is None else var)] = result
+        bindings.append(
+            relax.VarBinding(result, ffi.make_call(call.ty, call.op, args, call.attrs, [], None))
+        )
+    body = ffi.typed(relax.SeqExpr([relax.DataflowBlock(bindings)], result), result.ty)
+    return relax.Function(params, body).with_attr("global_symbol", "main"), inputs
 
 
-def _stays_inline(operand: Node) -> bool:
-    """Lowering writes a scalar into the kernel, which may decide the bits of the result."""
-    return operand.var is None and getattr(operand.ty, "ndim", 0) == 0
-
-
-def _as_function(chain: list[Node], inputs: list[Node]) -> Any:
-    names = {each: relax.Var(f"input{index}", each.ty) for index, each in enumerate(inputs)}
-    params, bindings, last = [*names.values()], [], chain[-1]
-    for link in chain:
-        old = link.expr
-        args = [names.get(each, each.expr) for each in link.operands]
-        names[link] = (relax.Var if link is last else relax.DataflowVar)("value", old.ty)
-        call = ffi.make_call(old.ty, old.op, args, old.attrs, [], None)
-        bindings.append(relax.VarBinding(names[link], call))
-    body = blocks.typed(relax.SeqExpr([relax.DataflowBlock(bindings)], names[last]), last.expr.ty)
-    return relax.Function(params, body).with_attr("global_symbol", "main")
+def _built(function: Any) -> tuple[str, Any, list[Any]] | None:
+    """A name, the kernel, and its arguments as constants or positions. None for several."""
+    mod = tvm.IRModule({"main": function})
+    if not relax.analysis.check_well_formed(mod):  # it names a size that no operand defines
+        return None
+    try:
+        # Not under the caller's instruments or options.
+        with BUILDING, tvm.transform.PassContext():
+            for name in "LegalizeOps AnnotateTIROpPattern FuseOps FuseTIR".split():
+                mod = getattr(relax.transform, name)()(mod)
+    except Exception:  # TVM raises errors of many classes for what it cannot lower
+        return None
+    calls = [binding.value for binding in ffi.bindings(mod["main"].body)]
+    if len(calls) != 1 or op_name(calls[0]) != "relax.call_tir":
+        return None
+    if not types.have_equal_shapes(calls[0].ty, function.body.ty):
+        return None
+    callee, given = items(calls[0].args)
+    positions = {handle(param): index for index, param in enumerate(mod["main"].params)}
+    if any(handle(each) not in positions and ffi.collect(each, relax.Var) for each in given.fields):
+        return None
+    return str(callee.name_hint), mod[callee], [positions.get(handle(x), x) for x in given.fields]

@@ -10,18 +10,22 @@ from relax_cse.analysis.numbering.values import Values
 from relax_cse.ir.graph import CALL, FUNCTION, IF, REFERENCES, Node, Scope
 from relax_cse.ir.symbols import may_occur_in_types
 from relax_cse.ops.facts import lookup
-from relax_cse.rewrite.driver import Rewriter
+from relax_cse.rewrite.rewriter import Rewriter, Sweep
+from relax_cse.rewrite.rule import step
 
 
-def hoist(rewriter: Rewriter) -> None:
-    owners = {
-        body.scope: node
-        for node in rewriter.graph.nodes
-        if node.kind is IF and node.binding is not None and not node.scope.sealed
-        for body in node.bodies
-    }
-    if owners:
-        _Hoister(rewriter, owners).run()
+@step
+def hoist(sweep: Sweep) -> None:
+    """Moves work that both branches of an `if` do ahead of it"""
+    for rewriter in sweep.rewriters.values():
+        owners = {
+            body.scope: node
+            for node in rewriter.graph.nodes
+            if node.kind is IF and node.binding is not None and not node.scope.sealed
+            for body in node.bodies
+        }
+        if owners:
+            _Hoister(rewriter, owners).run()
 
 
 class _Hoister:
@@ -75,9 +79,13 @@ class _Hoister:
     def _can_move(self, node: Node, branch: Scope) -> bool:
         rewriter, effects = self._rewriter, self._rewriter.effects
         owner = self._owners[branch]
-        if node.kind is FUNCTION or not rewriter.is_open(node) or is_recomputed(node):
+        if node.kind is FUNCTION or node.pattern is not None or is_recomputed(node):
             return False
-        if may_occur_in_types(node) or rewriter.analysis.liveness.must_run(node):
+        if (
+            not rewriter.is_open(node)
+            or may_occur_in_types(node)
+            or rewriter.analysis.liveness.must_run(node)
+        ):
             return False
         if any(
             owner.start <= each.position < owner.position and self._paired.get(each) is not owner
@@ -96,9 +104,9 @@ class _Hoister:
         """A copy in a branch may be a view outside it, which an output must not turn into."""
         if node.kind is not CALL or not node.is_block_local:
             return False
-        outputs = self._rewriter.outputs(node)
-        is_output = outputs is not None and outputs.is_returned(node)
-        return is_output and bool(self._rewriter.effects.calls.may_view(node))
+        return self._rewriter.is_returned(node) and bool(
+            self._rewriter.effects.calls.may_view(node)
+        )
 
     def _inputs(self, node: Node) -> list[Node]:
         return [*_named_by(node), *(self._rewriter.graph.captures(node) if node.bodies else ())]
@@ -124,6 +132,7 @@ class _Hoister:
     def _move(self, owner: Node) -> list[Node]:
         """Put the duplicates that are worth it ahead of `owner`, and return them."""
         pairs = self._worthwhile(self._pairs[owner])
+        pairs = {node: other for node, other in pairs.items() if self._rewriter.admit(node, other)}
         self._merged |= pairs
         self._rewriter.edits.hoisted |= dict.fromkeys(pairs.values(), owner)
         return sorted(pairs.values(), key=lambda partner: partner.position)
@@ -149,8 +158,6 @@ class _Hoister:
         for node, partner in reversed(self._merged.items()):
             edits.replacements[node] = edits.replacements.get(partner, partner)
             edits.hoisted.pop(node, None)
-        for node in sorted(self._merged, key=lambda node: node.position):
-            self._rewriter.verdicts.append((node, edits.replacements[node], None))
 
     def _promote(self) -> None:
         """Make each block-local partner an output of its block, if it is needed beyond it."""

@@ -11,6 +11,8 @@ from relax_cse.ir.graph import CALL
 from relax_cse.ops.reasons import Obstacle, Reason
 from relax_cse.rewrite.decisions import Verdict
 
+RULE = "merge_duplicates"
+
 
 def with_lookalikes(
     verdicts: list[Verdict], edits: Edits, effects: Effects, call_only: bool
@@ -24,11 +26,11 @@ def with_lookalikes(
         node
         for node in edits.graph.backwards(edits.replacements.__contains__)
         if node.binding is not None and (node.kind is CALL or not call_only)
-    } - {verdict[0] for verdict in verdicts}
+    } - {verdict.node for verdict in verdicts}
     for node in edits.graph.nodes:
         leader = classes.add(node)
         if node in edits.replacements:
             values.equate(node, edits.replacements[node])
         elif leader is not node and leader.binding is not None and node in undecided:
-            found.append((node, leader, Obstacle(Reason.CONSTANT_WRITTEN, node)))
-    return sorted([*verdicts, *found], key=lambda verdict: verdict[0].position)
+            found.append(Verdict(node, leader, Obstacle(Reason.CONSTANT_WRITTEN, node), RULE))
+    return sorted([*verdicts, *found], key=lambda verdict: verdict.position)

@@ -6,10 +6,20 @@ from relax_cse.analysis.effects.outputs import may_become_view
 from relax_cse.ir.graph import ALIAS, CALL, CAST, FIELD, IF, TUPLE, Node
 from relax_cse.ir.symbols import may_occur_in_types
 from relax_cse.ir.walk import in_same_function, in_scope, outlasts
-from relax_cse.rewrite.driver import Rewriter
+from relax_cse.rewrite.rewriter import Rewriter, Sweep
+from relax_cse.rewrite.rule import step
 
 
-def visit(rewriter: Rewriter, node: Node) -> None:
+@step
+def drop_aliases(sweep: Sweep) -> None:
+    """Removes an alias, a known field, a tuple put back together, or a cast that checks nothing"""
+    for rewriter in sweep.rewriters.values():
+        for node in rewriter.graph.nodes:
+            if node.op is None:
+                _visit(rewriter, node)
+
+
+def _visit(rewriter: Rewriter, node: Node) -> None:
     if node.binding is None or node.scope.sealed or not (found := _named_by(rewriter, node)):
         return
     source, reader = found
@@ -24,11 +34,13 @@ def visit(rewriter: Rewriter, node: Node) -> None:
         or effects.killed(source, reader)
     ):
         return
-    if node.kind is ALIAS and _can_take_over(rewriter, source, node):
-        edits.promoted[source] = node.var.name
+    is_promoted = node.kind is ALIAS and _can_take_over(rewriter, source, node)
     edits.replacements[node] = source
-    if node.kind is ALIAS and source is node.operands[0] and _is_indispensable(rewriter, node):
+    is_plain = node.kind is ALIAS and source is node.operands[0] and not is_promoted
+    if (is_plain and _is_indispensable(rewriter, node)) or not rewriter.admit(node):
         del edits.replacements[node]
+    elif is_promoted:
+        edits.promoted[source] = node.var.name
 
 
 def _named_by(rewriter: Rewriter, node: Node) -> tuple[Node, Node] | None:

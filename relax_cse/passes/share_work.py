@@ -10,6 +10,7 @@ from tvm import relax
 from relax_cse.analysis import casts
 from relax_cse.analysis.cost import CHEAP
 from relax_cse.analysis.effects.outputs import is_sure_view
+from relax_cse.ir.edits import Rewrite
 from relax_cse.ir.ffi import handle
 from relax_cse.ir.graph import ALIAS, CAST, FIELD, FUNCTION, LITERAL, REFERENCES, TUPLE, Node
 from relax_cse.ir.symbols import may_occur_in_types
@@ -17,7 +18,9 @@ from relax_cse.ir.walk import in_scope, is_reusable_as_output
 from relax_cse.ops.reasons import Obstacle, Reason
 from relax_cse.passes.cse import Eliminator
 from relax_cse.passes.hoisting import hoist
-from relax_cse.rewrite.driver import Rewriter, in_each_function, make_pass
+from relax_cse.rewrite.driver import Recipe
+from relax_cse.rewrite.rewriter import Rewriter, Sweep
+from relax_cse.rewrite.rule import step
 
 
 def ShareWork(*, separate_outputs: bool = True, exempt: Iterable[str] = ()) -> tvm.transform.Pass:
@@ -26,18 +29,22 @@ def ShareWork(*, separate_outputs: bool = True, exempt: Iterable[str] = ()) -> t
     It merges what `EliminateCommonSubexpr` does, and also across dataflow blocks, across casts to
     different symbols, and out of the two branches of an `if`.
     """
-    rules = [in_each_function(_share), in_each_function(hoist)]
-    return make_pass("ShareWork", rules, exempt, separate_outputs)
+    return SHARING.make(exempt, separate_outputs)
 
 
-def _share(rewriter: Rewriter) -> None:
-    eliminator = _BoldEliminator(rewriter)
-    eliminator.run()
-    kept = _weigh(rewriter)
-    rewriter.verdicts = [
-        (node, original, obstacle or kept.get(node))
-        for node, original, obstacle in eliminator.verdicts
-    ]
+@step
+def merge_duplicates(sweep: Sweep) -> None:
+    """Binds a duplicate to the earliest equal variable, where that is a gain"""
+    for rewriter in sweep.rewriters.values():
+        eliminator = _BoldEliminator(rewriter)
+        eliminator.run()
+        for node, earlier, obstacle, _ in eliminator.verdicts:
+            if node and obstacle:
+                rewriter.refuse(node, earlier, obstacle)
+        _weigh(rewriter)
+
+
+SHARING = Recipe("ShareWork", [merge_duplicates, hoist])
 
 
 class _BoldEliminator(Eliminator):
@@ -46,6 +53,7 @@ class _BoldEliminator(Eliminator):
     def __init__(self, rewriter: Rewriter) -> None:
         reusable = functools.partial(is_reusable_as_output, rewriter.graph, rewriter.edits.mentions)
         super().__init__(rewriter.edits, rewriter.effects, reusable=reusable)
+        self._rewriter = rewriter
 
     def _visit_alias(self, alias: Node) -> None:
         """Aliases are left to `EliminateIdentities`, which removes them."""
@@ -67,7 +75,11 @@ class _BoldEliminator(Eliminator):
             return
         for known in earlier if casts.loses_type(cast.operands[0]) else (*cast.operands, *earlier):
             sizes = casts.match([cast.pattern], [known.ty], fresh) or {}
-            if sizes and all(self._is_symbol(size) for size in sizes.values()):
+            if (
+                sizes
+                and all(self._is_symbol(size) for size in sizes.values())
+                and self._rewriter.admit(cast)
+            ):
                 for symbol, size in sizes.items():
                     size = self._edits.symbols.get(handle(size), size)
                     self._edits.symbols[symbol] = self._values.symbols[symbol] = size
@@ -82,32 +94,34 @@ class _BoldEliminator(Eliminator):
         return is_unique and self._edits.is_only_named_in_body(symbol, cast)
 
 
-def _weigh(rewriter: Rewriter) -> dict[Node, Obstacle]:
+def _weigh(rewriter: Rewriter) -> None:
     """Take back the merges that are no gain. Later ones go first, since they decide what is used.
 
-    A duplicate that stays still equals its original, so the merges that rest on that remain right.
+    A duplicate that stays still equals its original, so the merges that rest on that hold.
     """
-    edits, kept = rewriter.edits, {}
+    edits = rewriter.edits
     users: defaultdict[Node, list[Node]] = defaultdict(list)
     for node in (
         edits.graph.backwards(edits.replacements.__contains__) if edits.replacements else ()
     ):
-        replacement = edits.replacements.get(node)
-        is_used = node in users or (replacement is not None and may_occur_in_types(node))
-        if replacement is not None and is_used:
-            if reason := _reason_to_keep(rewriter, node, replacement, users[node]):
-                del edits.replacements[node]
-                if not _becomes_copy(rewriter, node, replacement, reason):
-                    kept[node] = Obstacle(reason, node)
-            if node not in kept and not in_scope(replacement, node):
-                edits.promoted[replacement] = replacement.var.name
+        if original := edits.replacements.pop(node, None):
+            is_used = node in users or may_occur_in_types(node)
+            reason = _reason_to_keep(rewriter, node, original, users[node]) if is_used else None
+            if reason and not _is_worth_a_copy(rewriter, node, original, reason):
+                rewriter.refuse(node, original, Obstacle(reason, node))
+            elif rewriter.admit(node, None if reason else original):
+                if reason:
+                    edits.rewrites[node] = Rewrite([original], rewriter.copy)
+                else:
+                    edits.replacements[node] = original
+                if is_used and not in_scope(original, node):
+                    edits.promoted[original] = original.var.name
         if node in edits.replacements or node in edits.rewrites:
             continue
         for operand in node.operands:
             # An inline tuple only lists the arguments of its user.
             is_list = node.kind is TUPLE and node.var is None
             users[operand] += users[node][:2] if is_list else [node]
-    return kept
 
 
 def _reason_to_keep(
@@ -128,7 +142,7 @@ def _reason_to_keep(
 
 
 def _can_share_contents(rewriter: Rewriter, node: Node, replacement: Node) -> bool:
-    """Two references may hold duplicates and not one object. Merging them merges those, pair by pair."""
+    """Two references may hold duplicates, not one object. Merging them merges those, in pairs."""
     outputs, captures = rewriter.outputs(node), rewriter.graph.captures
     pending, seen = [(node, replacement)], set()
     while outputs and pending:
@@ -155,7 +169,7 @@ def _reads(user: Node, value: Node) -> bool:
     return any(value in operands for operands in (user.operands, *lists))
 
 
-def _becomes_copy(rewriter: Rewriter, node: Node, replacement: Node, reason: Reason) -> bool:
+def _is_worth_a_copy(rewriter: Rewriter, node: Node, replacement: Node, reason: Reason) -> bool:
     is_costly = rewriter.analysis.costs.work(node) not in CHEAP and node.pattern is None
     is_wanted = reason is Reason.OUTPUT and is_costly and not casts.loses_type(replacement)
-    return is_wanted and rewriter.copy(node, replacement)
+    return is_wanted and rewriter.copying_op(node.ty) is not None

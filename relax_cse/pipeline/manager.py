@@ -2,34 +2,24 @@
 
 import contextlib
 import os
+import re
 import time
 from collections.abc import Iterable, Iterator
 
 import tvm
-import tvm_ffi
 
 from relax_cse.analysis.large_types import is_intractable
 from relax_cse.analysis.module import Analysis, analyse, sharing_analyses
-from relax_cse.ir.program import Program, paused_collector
-from relax_cse.pipeline.dumps import Dumps
+from relax_cse.ir import script
+from relax_cse.ir.program import Program
 from relax_cse.pipeline.recorder import Recorder
 from relax_cse.pipeline.report import Report
 from relax_cse.pipeline.verify import Limits, excess, fault
 from relax_cse.rewrite import decisions
-from relax_cse.rewrite.driver import PREFIX
+from relax_cse.rewrite.driver import PREFIX, PassError
 from relax_cse.support.arguments import count, names
-
-
-class PassError(RuntimeError):
-    """A pass raised an error, or left a module that fails a check."""
-
-    @property
-    def pass_name(self) -> str:
-        return str(self).partition("`")[2].partition("`")[0]
-
-
-# An error that leaves a pass is made anew from its message, and keeps its class only if registered.
-tvm_ffi.register_error(PassError)
+from relax_cse.support.collector import paused_collector
+from relax_cse.support.files import write_text
 
 
 class PassManager:
@@ -44,6 +34,8 @@ class PassManager:
         limits: The sizes that those checks allow.
         dump_dir: A folder to write the input to, and the module after each pass that changes it.
     """
+
+    _trusts_passes = False  # to leave their input as it is, and to need no second run
 
     def __init__(
         self,
@@ -70,15 +62,10 @@ class PassManager:
 
     def __call__(self, mod: tvm.IRModule) -> tvm.IRModule:
         """The module after the passes: `mod` itself, if none changed it."""
-        with paused_collector():
-            return self._run(mod)[0]
+        return self._run(mod)[0]
 
     def run(self, mod: tvm.IRModule) -> tuple[tvm.IRModule, Report]:
         """The module after the passes, and a report of what they did."""
-        with paused_collector():
-            return self._run_and_report(mod)
-
-    def _run_and_report(self, mod: tvm.IRModule) -> tuple[tvm.IRModule, Report]:
         result, recorder, converged = self._run(mod)
         return result, recorder.report(converged)
 
@@ -88,7 +75,7 @@ class PassManager:
         skipped = {*map(short_name, tvm.transform.PassContext.current().disabled_pass)}
         passes = [each for each in self._passes if short_name(each.info.name) not in skipped]
         with sharing_analyses():
-            run = _Run(mod, self._limits, self._dump_dir)
+            run = _Run(mod, self._limits, self._dump_dir, self._trusts_passes)
             rounds = self._max_rounds if self._fixed_point else 1
             ends = [run.settle(phase, rounds) for phase in self._phases(passes)]
         return run.current.program.mod, run.recorder, ends[-1] or not self._fixed_point
@@ -115,16 +102,22 @@ def check_names(given: Iterable[str], known: Iterable[str]) -> set[str]:
 class _Run:
     """One module on its way through the passes."""
 
-    def __init__(self, mod: tvm.IRModule, limits: Limits | None, dump_dir: str | None) -> None:
+    def __init__(
+        self, mod: tvm.IRModule, limits: Limits | None, dump_dir: str | None, trusts: bool
+    ) -> None:
+        self._trusts = trusts
         self._limits = limits
-        self._dumps = None if dump_dir is None else Dumps(dump_dir)
+        self._dump_dir = dump_dir
+        if dump_dir is not None:
+            os.makedirs(dump_dir, exist_ok=True)
         self._number = 0
         self._verified: Program | None = None
         try:
             if limits and (found := excess(mod, limits)):
                 raise ValueError(found)
-            self._input = self.current = analyse(mod)
-            self._inspect(self.current, "input")
+            with paused_collector():
+                self._input = self.current = analyse(mod)
+                self._inspect(self.current, "input")
         except ValueError as error:
             raise ValueError(f"the input module is invalid: {error}") from None
         self.recorder = Recorder(self.current)
@@ -137,7 +130,7 @@ class _Run:
             if not self._apply(transform):
                 settled += 1
             else:
-                settled = 1 if str(transform.info.name).startswith(PREFIX) else 0  # idempotent
+                settled = int(self._trusts)
             if settled == len(passes):
                 break
         return settled == len(passes)
@@ -146,28 +139,26 @@ class _Run:
         """Whether `transform` changed the module."""
         name, before = str(transform.info.name), self.current
         self._number += 1
-        # Someone else's pass may change the module that it is given.
-        given = before.program.mod if name.startswith(PREFIX) else before.program.mod.clone()
+        given = before.program.mod if self._trusts else before.program.mod.clone()
         with _blaming(name, "failed", Exception), decisions.recording() as said:
             start = time.perf_counter()
             result = transform(given)
             seconds = time.perf_counter() - start
-        with _blaming(name, "left an invalid module", ValueError):
+        with _blaming(name, "left an invalid module", ValueError), paused_collector():
             after = analyse(result)
             changed = self.recorder.add(name, before, after, said, seconds).changed
-            if changed or not before.describes(
-                result
-            ):  # new names or spans are no change, but stay
+            if changed or not before.describes(result):  # new names are no change, but stay
                 self.current = after
             if changed:
                 self._inspect(after, name)
         return changed
 
     def _inspect(self, analysis: Analysis, name: str) -> None:
-        if self._dumps:
+        if self._dump_dir is not None:
             if is_intractable(analysis.program):
                 raise ValueError("its tuple types are too large to write out; leave out dump_dir")
-            self._dumps.write(self._number, short_name(name), analysis.program.mod)
+            file = f"{self._number:03}-{re.sub(r'[^A-Za-z0-9_.]', '_', short_name(name))[:100]}.py"
+            write_text(os.path.join(self._dump_dir, file), script.write(analysis.program.mod)[0])
         if self._limits:
             if found := fault(analysis, self._limits, self._input.program, self._verified):
                 raise ValueError(found)

@@ -7,26 +7,50 @@ from typing import Any
 import tvm
 import tvm_ffi
 
-from relax_cse.passes.dead_code import EliminateDeadCode
-from relax_cse.passes.definitions import MergeDefinitions
+from relax_cse.passes import patterns
+from relax_cse.passes.dead_code import DEAD_CODE
+from relax_cse.passes.definitions import DEFINITIONS
 from relax_cse.passes.evaluation import Evaluator
-from relax_cse.passes.folding import MAX_GROWTH, FoldConstants
-from relax_cse.passes.fusion import NAME as FUSION
-from relax_cse.passes.fusion import FuseEpilogues
-from relax_cse.passes.identities import EliminateIdentities
-from relax_cse.passes.layer_norm import RecognizeLayerNorm
-from relax_cse.passes.layouts import ElideLayouts
-from relax_cse.passes.operand_order import OrderOperands
-from relax_cse.passes.share_work import ShareWork
+from relax_cse.passes.folding import MAX_GROWTH, folding
+from relax_cse.passes.fusion import FUSION
+from relax_cse.passes.share_work import SHARING
 from relax_cse.pipeline.manager import PassManager, check_names
+from relax_cse.pipeline.recorder import Recorder
 from relax_cse.pipeline.report import Report
 from relax_cse.pipeline.verify import Limits
-from relax_cse.support.arguments import names
+from relax_cse.rewrite.driver import PREFIX, Recipe
+from relax_cse.rewrite.rewriter import Options, limited
+from relax_cse.rewrite.rule import Rule
+from relax_cse.support.arguments import count, names
 
 NAME = "relax_cse.Optimize"
 
 
+def recipes(fold: Recipe, rules: Iterable[Rule] = ()) -> list[Recipe]:
+    """In this order, one round does nearly all the work."""
+    own = patterns.users_rules(rules)
+    return [
+        DEAD_CODE,
+        fold,
+        patterns.IDENTITIES,
+        patterns.LAYOUTS,
+        patterns.operand_order(),
+        DEFINITIONS,
+        SHARING,
+        *[own] * bool(own.rules),
+        patterns.LAYER_NORM,
+        FUSION,
+    ]
+
+
+def list_rules() -> dict[str, list[Rule]]:
+    """The rules of `Optimize`, by the name of their pass."""
+    return {PREFIX + each.name: [*each.rules] for each in recipes(folding())}
+
+
 class Pipeline(PassManager):
+    _trusts_passes = True
+
     def __init__(
         self,
         *,
@@ -41,37 +65,38 @@ class Pipeline(PassManager):
         verify: bool = True,
         limits: Limits = Limits(),  # noqa: B008  (it is frozen)
         dump_dir: str | os.PathLike[str] | None = None,
+        rules: Iterable[Rule] = (),
+        rewrite_limit: int | None = None,
     ) -> None:
-        exempt = names("exempt", exempt)
-        shared: dict[str, Any] = {"exempt": exempt, "separate_outputs": separate_outputs}
-        layer_norm, fusion = RecognizeLayerNorm(exempt=exempt), FuseEpilogues(exempt=exempt)
-        # In this order, one round does nearly all the work.
-        passes = [
-            EliminateDeadCode(exempt=exempt),
-            FoldConstants(max_growth=max_growth, evaluator=evaluator, **shared),
-            EliminateIdentities(fast_math=fast_math, **shared),
-            ElideLayouts(**shared),
-            OrderOperands(fast_math=fast_math, exempt=exempt),
-            MergeDefinitions(exempt=exempt),
-            ShareWork(**shared),
-            layer_norm,
-            fusion,
-        ]
-        unwanted = [each for each, is_on in ((layer_norm, fast_math), (fusion, fuse)) if not is_on]
-        disabled = check_names(disable, [each.info.name for each in passes])
+        listed = recipes(folding(max_growth, evaluator), rules)
+        rule_names = {rule.name for each in listed for rule in each.rules}
+        disabled = names("disable", disable)
+        unwanted = check_names(disabled - rule_names, [each.name for each in listed])
+        unwanted |= {
+            each.name
+            for each, is_on in ((patterns.LAYER_NORM, fast_math), (FUSION, fuse))
+            if not is_on
+        }
+        options = Options(
+            names("exempt", exempt), bool(separate_outputs), bool(fast_math), disabled
+        )
+        self._limit = None if rewrite_limit is None else count("rewrite_limit", rewrite_limit)
         super().__init__(
-            passes,
+            [each.under(options) for each in listed if each.name not in unwanted],
             fixed_point=True,
             max_rounds=max_rounds,
-            disable=[*disabled, *(str(each.info.name) for each in unwanted)],
             verify=verify,
             limits=limits,
             dump_dir=dump_dir,
         )
 
+    def _run(self, mod: tvm.IRModule) -> tuple[tvm.IRModule, Recorder, bool]:
+        with limited(self._limit):
+            return super()._run(mod)
+
     def _phases(self, passes: list[tvm.transform.Pass]) -> list[list[tvm.transform.Pass]]:
         # No pass can see into a kernel, so fusion waits until the others are done.
-        if passes and passes[-1].info.name == FUSION:
+        if passes and passes[-1].info.name == PREFIX + FUSION.name:
             return [passes[:-1], [passes[-1], *passes[:-1]]]
         return [passes]
 
@@ -85,7 +110,10 @@ def Optimize(**options: Any) -> tvm.transform.Pass:
         separate_outputs: Outputs that had storage of their own keep it.
         exempt: As for `EliminateCommonSubexpr`.
         max_growth, evaluator: As for `FoldConstants`.
-        disable, max_rounds, verify, limits, dump_dir: As for `PassManager`.
+        rules: Your own, as for `ApplyRules`.
+        rewrite_limit: Stop after so many rewrites.
+        disable: Names of passes and of rules to leave out.
+        max_rounds, verify, limits, dump_dir: As for `PassManager`.
     """
     pipeline = Pipeline(**options)
     return tvm.transform.module_pass(lambda mod, _: pipeline(mod), opt_level=1, name=NAME)

@@ -11,12 +11,13 @@ from tvm import relax
 from relax_cse.analysis.large_types import is_intractable
 from relax_cse.analysis.module import Analysis, analyse, sharing_analyses
 from relax_cse.ir.ffi import handle
-from relax_cse.ir.program import functions_of, paused_collector
+from relax_cse.ir.program import functions_of
 from relax_cse.passes import fusion
 from relax_cse.pipeline import census
 from relax_cse.pipeline.report import Report, Stage, UnusedParameter
 from relax_cse.rewrite import decisions
 from relax_cse.rewrite.decisions import Decision, Record
+from relax_cse.support.collector import paused_collector
 
 
 class Recorder:
@@ -25,7 +26,7 @@ class Recorder:
     def __init__(self, first: Analysis) -> None:
         self._first = self._last = first
         self._stages: list[Stage] = []
-        self._merges: list[Decision] = []
+        self._rewrites: list[Decision] = []
         self._refusals: dict[str, list[Decision]] = {}  # by pass
 
     def add(
@@ -35,7 +36,7 @@ class Recorder:
         rewrites = sum(said.rewrites) if said.rewrites else None
         changed = bool(rewrites) or _differ(before, after)
         self._stages.append(Stage(name, changed, rewrites, *sizes, seconds))
-        self._merges += [each for each in said.decisions if each.merged]
+        self._rewrites += [each for each in said.decisions if each.merged]
         self._refusals[name] = [each for each in said.decisions if not each.merged]
         self._last = after
         return self._stages[-1]
@@ -51,12 +52,13 @@ class Recorder:
             flops_saved=before.flops - after.flops,
             bytes_saved=before.bytes - after.bytes,
             fusions=sum(each.rewrites or 0 for each in self._stages if each.name == fusion.NAME),
-            merges=tuple(self._merges),
+            merges=tuple(each for each in self._rewrites if each.twin),
             refusals=tuple(self._distinct_refusals()),
             unused_parameters=tuple(
                 UnusedParameter(*each) for each in census.unused_parameters(last.program)
             ),
             converged=converged,
+            rewrites=tuple(self._rewrites),
         )
 
     def _distinct_refusals(self) -> list[Decision]:

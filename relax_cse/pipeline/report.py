@@ -1,11 +1,13 @@
 """What a run of passes did, as data and as text."""
 
 import dataclasses
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from relax_cse.rewrite.decisions import Decision
+from relax_cse.support import tables
 
 _MAX_LISTED = 20
 
@@ -48,13 +50,26 @@ class Report:
     unused_parameters: tuple[UnusedParameter, ...]
     converged: bool = True
     """False if a run to a fixed point was stopped by its bound on rounds."""
+    rewrites: tuple[Decision, ...] = ()
+    """All that were made, in order. `merges` has those that reuse an earlier variable."""
+
+    @property
+    def rules(self) -> dict[str, int]:
+        """How many rewrites each rule has made, most first."""
+        return dict(Counter(each.rule for each in self.rewrites).most_common())
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data, which `json.dumps` takes."""
-        return {field.name: _plain(getattr(self, field.name)) for field in dataclasses.fields(self)}
+        fields = {each.name: _plain(getattr(self, each.name)) for each in dataclasses.fields(self)}
+        return fields | {"rules": self.rules}
 
     def __str__(self) -> str:
-        parts = [self._pass_table(), self._op_table(), "\n".join(findings(self))]
+        parts = [
+            self._pass_table(),
+            self._rule_table(),
+            self._op_table(),
+            "\n".join(findings(self)),
+        ]
         unused = sorted(self.unused_parameters, key=lambda each: -each.bytes)
         lines = [f"{each.function}: `{each.name}` ({amount(each.bytes, 'B')})" for each in unused]
         parts.append(_listing("Unused parameters", lines))
@@ -75,6 +90,9 @@ class Report:
                 )
             )
         return _table(rows)
+
+    def _rule_table(self) -> str:
+        return _table([("Rule", "Rewrites"), *self.rules.items()]) if self.rewrites else ""
 
     def _op_table(self) -> str:
         changed = [row for row in op_rows(self) if row[1] != row[2]]
@@ -107,19 +125,14 @@ def _plain(value: Any) -> Any:
     if isinstance(value, tuple):
         return [*map(_plain, value)]
     if isinstance(value, Decision):
-        shown = {name: each for name, each in vars(value).items() if not name.startswith("_")}
-        return shown | {"reason": value.reason.value}
+        return value.to_dict()
     if isinstance(value, Stage | UnusedParameter):
         return dataclasses.asdict(value)
     return dict(value) if isinstance(value, dict) else value
 
 
 def _table(rows: Sequence[Sequence[object]]) -> str:
-    cells = [[*map(str, row)] for row in rows]
-    first, *widths = (max(map(len, column)) for column in zip(*cells, strict=True))
-    return "\n".join(
-        "  ".join([name.ljust(first), *map(str.rjust, numbers, widths)]) for name, *numbers in cells
-    )
+    return tables.as_text(tables.table(rows[0], rows[1:]))
 
 
 def _listing(title: str, lines: list[str]) -> str:

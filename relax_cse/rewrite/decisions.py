@@ -1,9 +1,10 @@
-"""The record of each merge, and of each twin that stayed."""
+"""The record of each rewrite, and of each that was held back."""
 
 import contextlib
 import contextvars
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from relax_cse.ir.ffi import handle
 from relax_cse.ir.graph import ALIAS, Node
@@ -19,6 +20,7 @@ _WHY = {
     Reason.CHECKPOINT: "{subject} marks a checkpoint",
     Reason.UNKNOWN: "nothing is known about what {subject} calls (see relax_cse.declare)",
     Reason.EXEMPT: "{subject} is exempt",
+    Reason.CHECKS: "{subject} makes a check that could fail",
     Reason.OPERAND_WRITTEN: "{subject} may be overwritten in between by {culprit}",
     Reason.RESULT_WRITTEN: "{subject} may be overwritten in place by {culprit}",
     Reason.CONSTANT_WRITTEN: "{subject} holds or reads a constant that may be written in place",
@@ -37,14 +39,14 @@ _WHY = {
 
 @dataclass(frozen=True)
 class Decision:
-    """What became of a binding that repeats an earlier one. It holds no part of the module."""
+    """What became of a binding that a rule matched. It holds no part of the module."""
 
     function: str
     """The global function that holds both bindings."""
     variable: str
-    """The later variable."""
+    """The variable that was matched. Empty if the subject is a whole function, or is inline."""
     twin: str
-    """The earlier variable. Empty for a constant expression that was not folded."""
+    """The earlier variable that it repeats. Empty if the rule gives a new expression, or none."""
     reason: Reason
     explanation: str
     """The decision and its reason, in plain words."""
@@ -53,10 +55,17 @@ class Decision:
     twin_line: int | None = field(default=None, compare=False)
     # The handles of the two variables, which tell them from namesakes while their module lives.
     _handles: tuple[int, int] = field(default=(0, 0), compare=False, repr=False)
+    pass_name: str = field(default="", compare=False)
+    rule: str = field(default="", compare=False)
 
     @property
     def merged(self) -> bool:
+        """Whether the rewrite was made."""
         return self.reason is Reason.EQUAL
+
+    def to_dict(self) -> dict[str, Any]:
+        shown = {name: each for name, each in vars(self).items() if not name.startswith("_")}
+        return shown | {"reason": self.reason.value}
 
     def __str__(self) -> str:
         return self.explanation
@@ -92,14 +101,23 @@ def record_decisions() -> Iterator[list[Decision]]:
         yield record.decisions
 
 
-# A binding, its twin, and why they did not merge. A constant expression has no twin.
-Verdict = tuple[Node, Node | None, Obstacle | None]
+class Verdict(NamedTuple):
+    """A decision, while its nodes live."""
+
+    node: Node | None  # None for the whole function
+    earlier: Node | None = None
+    obstacle: Obstacle | None = None
+    rule: str = ""
+
+    @property
+    def position(self) -> int:
+        return self.node.position if self.node else 0
 
 
-def publish(function: str, verdicts: list[Verdict]) -> None:
+def publish(pass_name: str, function: str, verdicts: Iterable[Verdict]) -> None:
     """Put verdicts into words, if anyone is recording."""
     if records := _records.get():
-        decisions = [_decision(function, *verdict) for verdict in verdicts]
+        decisions = [_decision(pass_name, function, each) for each in verdicts]
         for record in records:
             record.decisions += decisions
 
@@ -109,19 +127,28 @@ def publish_rewrites(count: int) -> None:
         record.rewrites.append(count)
 
 
-def _decision(function: str, node: Node, twin: Node | None, obstacle: Obstacle | None) -> Decision:
-    names = str(node.var.name), str(twin.var.name) if twin else ""
-    repeats = _describe(node) + (f" repeats {_describe(twin)}" if twin else " is constant")
-    reason, outcome = Reason.EQUAL, "and now reuses it"
-    if obstacle is not None:
-        reason = obstacle.reason
-        outcome = "but " + _WHY[reason].format(
+def _decision(pass_name: str, function: str, verdict: Verdict) -> Decision:
+    node, earlier, obstacle, rule = verdict
+    subject = _describe(node) if node else f"function `{function}`"
+    if earlier:
+        words = f"{subject} repeats {_describe(earlier)}" + ", and now reuses it" * (not obstacle)
+    else:
+        words = f"{subject} {'matches' if obstacle else 'is rewritten by'} the rule `{rule}`"
+    if obstacle:
+        words += ", but " + _WHY[obstacle.reason].format(
             subject=_describe(obstacle.subject) if obstacle.subject else "a constant that it reads",
             culprit=_describe(obstacle.culprit) if obstacle.culprit else "a caller",
         )
-    lines = _line(node), _line(twin) if twin else None
-    handles = handle(node.var), handle(twin.var) if twin else 0
-    return Decision(function, *names, reason, f"{repeats}, {outcome}", *lines, handles)
+    (name, line, address), (other, other_line, other_address) = map(_identity, (node, earlier))
+    reason = obstacle.reason if obstacle else Reason.EQUAL
+    places = line, other_line, (address, other_address)
+    return Decision(function, name, other, reason, words, *places, pass_name, rule)
+
+
+def _identity(node: Node | None) -> tuple[str, int | None, int]:
+    if node is None or node.var is None:
+        return "", None, 0
+    return str(node.var.name), _line(node), handle(node.var)
 
 
 def _line(node: Node) -> int | None:

@@ -1,209 +1,188 @@
-"""The safety checks on a rewrite, and the loop that makes a pass of rules."""
+"""The one driver: a walk that tries patterns, and the loop that makes a pass of rules."""
 
 import itertools
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import tvm
+import tvm_ffi
 
-from relax_cse.analysis import types
-from relax_cse.analysis.effects.outputs import Outputs
-from relax_cse.analysis.module import Analysis, analyse, sharing_analyses
-from relax_cse.ir import ffi
-from relax_cse.ir.edits import Edits, Rewrite
-from relax_cse.ir.graph import CALL, Graph, Node
-from relax_cse.ir.program import paused_collector
-from relax_cse.ir.walk import in_same_function, in_scope
-from relax_cse.ir.write import write
-from relax_cse.ops.reasons import Obstacle, Reason
+from relax_cse.analysis.module import analyse, sharing_analyses
+from relax_cse.ir.graph import Boundary, Node
+from relax_cse.ops.reasons import Reason
 from relax_cse.rewrite import decisions
-from relax_cse.support.arguments import names
+from relax_cse.rewrite.context import Context
+from relax_cse.rewrite.graph import NoMatch, RuleGraph
+from relax_cse.rewrite.replacement import Replacer
+from relax_cse.rewrite.rewriter import Options, Rewriter, Sweep
+from relax_cse.rewrite.rule import Rule, form
+from relax_cse.support import arguments, trampoline
+from relax_cse.support.collector import paused_collector
+from relax_cse.support.trampoline import Recursive
 
 PREFIX = "relax_cse."
+# A chain of rewrites may run through a whole function. One that is longer by this much never ends.
+_PATIENCE = 64
 
 
-class Rewriter:
-    """One function under one rule."""
+class PassError(RuntimeError):
+    """A pass raised an error, or left a module that fails a check."""
 
-    def __init__(self, graph: Graph, analysis: Analysis, separate_outputs: bool) -> None:
-        self.graph = graph
-        self.analysis = analysis
-        self.effects = analysis.effects
-        self.edits = Edits(graph)
-        self.verdicts: list[decisions.Verdict] = []
-        self._separate_outputs = separate_outputs
-        self._outputs: dict[Node, Outputs] = {}
+    @property
+    def pass_name(self) -> str:
+        return str(self).partition("`")[2].partition("`")[0]
 
-    def calls(self, ops: Container[str | None]) -> Iterator[Node]:
-        """The calls of `ops` that may be rewritten, in program order."""
-        return (node for node in self.graph.nodes if node.op in ops and self.is_open(node))
 
-    def is_open(self, node: Node) -> bool:
-        """Whether `node` is a plain binding, which a rule may see through or change."""
-        if node.binding is None or node.scope.sealed or node.pattern is not None:
-            return False
-        return node.kind is not CALL or self.effects.barrier(node) is None
+# An error that leaves a pass is made anew from its message, and keeps its class only if registered.
+tvm_ffi.register_error(PassError)
 
-    def operand(self, node: Node, index: int = 0) -> Node:
-        return self.edits.operand(node.operands[index], node)
 
-    def producer(self, node: Node, ops: Container[str | None], index: int = 0) -> Node | None:
-        """The call of one of `ops` that makes an operand of `node`, if there is one to be seen."""
-        operand = self.operand(node, index)
-        definition = operand.definition
-        if definition.op not in ops or not in_same_function(definition, node):
+class _RuleError(Exception):
+    """The message reads on from the name of a pass."""
+
+
+class Walk:
+    """Tries patterns on the bindings of one function, and at once on all that they make."""
+
+    def __init__(self, rewriter: Rewriter, rules: Iterable[Rule]) -> None:
+        self._rewriter = rewriter
+        self._rules: dict[str | None, list[Rule]] = defaultdict(list)
+        for rule in rules:
+            for op in rule.ops:
+                self._rules[op].append(rule)
+        self.context = Context(rewriter)
+        self._graph = RuleGraph(self.context)
+        self._replacer = Replacer(self.context)
+
+    def run(self) -> None:
+        rules = self._rules
+        for step in self._rewriter.graph.steps:
+            if type(step) is Boundary:
+                self.context.conditions.cross(step)
+            elif form(step) in rules:  # type: ignore[arg-type]
+                self.visit(step)  # type: ignore[arg-type]
+
+    def visit(self, node: Node) -> None:
+        if new := self._match(node):
+            inserted = self._rewriter.edits.inserted.setdefault(node, [])
+            trampoline.run(self._follow(node, new, inserted, 0))
+
+    def _follow(
+        self, site: Node, new: list[Node], inserted: list[Node], depth: int
+    ) -> Recursive[None]:
+        if depth > _PATIENCE + self._rewriter.graph.size:
+            recent = (each for each in self._rewriter.verdicts[-_PATIENCE:] if not each.obstacle)
+            raise _never_settling(each.rule for each in recent)
+        for node in new:
+            if more := self._match(node):
+                yield self._follow(node, more, inserted, depth + 1)
+            if node is not site:
+                inserted.append(node)
+
+    def _match(self, node: Node) -> list[Node] | None:
+        """The nodes that have come of the first rule to apply. Of refusals, the first is kept."""
+        context, rewriter = self.context, self._rewriter
+        rules = self._rules.get(form(context.draft.value(node)))
+        if not rules or node.origin or not rewriter.is_open(node):
             return None
-        is_seen = definition is operand or types.are_identical(definition.ty, operand.ty)
-        is_intact = (
-            is_seen and self.is_open(definition) and not self.effects.result_written(definition)
-        )
-        return definition if is_intact else None
+        context.site, expr, refusal = node, context.draft.expr(node), None
+        for rule in rules:
+            # A rule is first shown all, to find what a write holds back, and then only the rest.
+            for context.hides_clobbered in False, True:
+                found = self._try(rule, node, expr)
+                if type(found) is list:
+                    return found
+                refusal = refusal or (found and (rule, found))
+                if not found or found[1].reason not in (Reason.OPERAND_WRITTEN, Reason.KILLED):
+                    break
+        if refusal:
+            rewriter.rule = refusal[0].name
+            rewriter.refuse(node, *refusal[1])
+        return None
 
-    def outputs(self, node: Node) -> Outputs | None:
-        """Those of the function around `node`, unless they may come to share storage."""
-        function = self.graph.function_around(node)
-        # A caller within the module may rely on their being separate, whatever the user allows.
-        if not self._separate_outputs and function not in self.effects.called:
+    def _try(self, rule: Rule, node: Node, expr: Any) -> Any:
+        self.context.seen.clear()
+        try:
+            result = rule.function(expr, self._graph)
+            self._rewriter.rule = rule.name
+            return None if result is None else self._replacer.replace(node, result)
+        except NoMatch:
             return None
-        if function not in self._outputs:
-            self._outputs[function] = Outputs(function, self.effects.calls)
-        return self._outputs[function]
-
-    def obstacle(self, node: Node, source: Node, reader: Node) -> Obstacle | None:
-        """Why `node` may not use the storage of `source`, which is read at `reader`.
-
-        If there is no reason, it is taken to do so from here on.
-        """
-        if not in_scope(source, node):
-            return Obstacle(Reason.OUT_OF_SCOPE, source)
-        written = self.effects.result_written(node) or self.effects.result_written(source, reader)
-        if written is None and (outputs := self.outputs(node)) and not outputs.share(node, source):
-            return Obstacle(Reason.OUTPUT, node)
-        return written
-
-    def forward(self, node: Node, source: Node, reader: Node | None = None) -> None:
-        """Replace the call `node` by `source`, which had the same bits when `reader` read it."""
-        if source.var is None:
-            return  # lowering treats an inline constant differently, so it stays where it is
-        obstacle = self.obstacle(node, source, reader or node)
-        is_round_trip = reader not in (None, node)
-        if obstacle is None:
-            self.edits.replacements[node] = source
-        elif obstacle.reason is Reason.OUTPUT and is_round_trip and self.copy(node, source):
-            return
-        self.verdicts.append((node, source, obstacle))
-
-    def copy(self, node: Node, source: Node) -> bool:
-        """Make `node` a copy of `source`, if that can be written."""
-        op = self.copying_op(node.ty)
-        if op is not None:
-            self.rewrite(node, op, [source, source])
-        return op is not None
-
-    def copying_op(self, ty: Any) -> str | None:
-        """An op that gives a copy when both its operands are one tensor.
-
-        Relax has no op for a copy, and lowering turns any kernel that only copies into a view.
-        """
-        dtype = types.dtype_of(ty)
-        is_copyable = types.extents(ty) is not None and dtype in _COPYABLE
-        if not is_copyable or self.effects.calls.may_be_legalised:
-            return None
-        return "relax.logical_or" if dtype == "bool" else "relax.maximum"
-
-    def rewrite(self, node: Node, op: str, operands: Sequence[Node], attrs: Any = None) -> None:
-        self.edits.rewrites[node] = Rewrite(operands, ffi.call_of(op, attrs, node.expr.span))
+        except Exception as error:
+            place = f"`{node.var.name}` in `{self._rewriter.graph.name}`"
+            problem = f"{type(error).__name__}: {str(error).strip()}"
+            raise _RuleError(f"failed: rule `{rule.name}`, on {place}: {problem}") from error
 
 
-_COPYABLE = frozenset(
-    """bool int8 int16 int32 int64 uint8 uint16 uint32 uint64
-    bfloat16 float16 float32 float64""".split()
-)
+def _never_settling(rules: Iterable[str]) -> _RuleError:
+    names = ", ".join(f"`{name}`" for name in sorted({*rules}))
+    return _RuleError(f"never settles: these rules go on matching what they have made: {names}")
 
 
-class Sweep:
-    """One module under one rule."""
+class Recipe(NamedTuple):
+    """A pass that applies its rules until none has anything to change, and so is idempotent."""
 
-    def __init__(self, analysis: Analysis, separate_outputs: bool, notes: set[Any]) -> None:
-        self.analysis = analysis
-        self.program = analysis.program
-        self.rewriters = {
-            name: Rewriter(graph, analysis, separate_outputs)
-            for name, graph in sorted(self.program.graphs.items())
-        }
-        self.added: dict[tvm.ir.GlobalVar, Any] = {}
-        self.removed: set[str] = set()
-        self.notes = notes  # what the rule has learnt in earlier sweeps of this run
-        self.count = 0
+    name: str
+    rules: Sequence[Rule]
+    is_foreign: bool = False  # it runs users' code, for which Python's collector must stay on
 
-    def finish(self) -> tvm.IRModule:
-        functions = dict(self.added)
-        for name, rewriter in self.rewriters.items():
-            edits = rewriter.edits
-            if edits and name not in self.removed:
-                self.count += len(edits.nodes() - edits.promoted.keys() - edits.hoisted.keys())
-                self._drop_orphans(edits)
-                functions[self.program.mod.get_global_var(name)] = write(edits)
-            edits.rewrites.clear()  # a builder may refer to its rewriter, which makes a cycle
-        self.count += len(self.removed)
-        return self.program.with_functions(functions, self.removed)
+    def make(
+        self, exempt: Iterable[str] = (), separate_outputs: bool = True, fast_math: bool = False
+    ) -> tvm.transform.Pass:
+        exempted = arguments.names("exempt", exempt)
+        return self.under(Options(exempted, bool(separate_outputs), bool(fast_math)))
 
-    def _drop_orphans(self, edits: Edits) -> None:
-        """A pass clears up what it has made unused, and leaves what was unused before."""
-        if edits.replacements or edits.rewrites:
-            users = edits.graph.users
-            self.analysis.liveness.drop_unused(
-                edits, lambda node: node in users or node in edits.replacements
-            )
+    def under(self, options: Options) -> tvm.transform.Pass:
+        def transform(mod: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
+            return self.apply(mod, options)
 
+        return tvm.transform.module_pass(transform, opt_level=1, name=PREFIX + self.name)
 
-Rule = Callable[[Sweep], None]
+    def apply(self, mod: tvm.IRModule, options: Options) -> tvm.IRModule:
+        try:
+            with paused_collector(not self.is_foreign), sharing_analyses():
+                return self._settle(mod, options)
+        except _RuleError as error:
+            raise PassError(f"pass `{PREFIX}{self.name}` {error}") from error.__cause__
 
+    def _settle(self, mod: tvm.IRModule, options: Options) -> tvm.IRModule:
+        wanted = (each for each in self.rules if options.fast_math or not each.fast_math)
+        rules = [each for each in wanted if each.name not in options.disabled]
+        patterns = [each for each in rules if each.ops]
+        groups = [patterns] * bool(patterns) + [[each] for each in rules if not each.ops]
+        quiet: list[Sweep] = []  # those that have seen the module as it is now
+        notes: set[Any] = set()
+        count, limit = 0, None
+        for number, group in enumerate(itertools.cycle(groups)):
+            sweep = Sweep(analyse(mod, options.exempt), options, group[0].name, notes)
+            known = len(notes)
+            if group is patterns:
+                for rewriter in sweep.rewriters.values():
+                    Walk(rewriter, patterns).run()
+            else:
+                group[0](sweep)
+            before, mod = mod, sweep.finish()
+            made = self._publish(sweep, refusals=False)
+            count += len(made)
+            quiet = [*quiet, sweep] if mod.same_as(before) and len(notes) == known else []
+            if len(quiet) == len(groups):
+                break
+            limit = limit or _PATIENCE + sum(each.size for each in sweep.program.graphs.values())
+            if made and number > limit * len(groups):
+                raise _never_settling(made)
+        for sweep in quiet:
+            self._publish(sweep, refusals=True)
+        decisions.publish_rewrites(count)
+        return mod
 
-def in_each_function(rule: Callable[[Rewriter], None]) -> Rule:
-    def apply(sweep: Sweep) -> None:
-        for rewriter in sweep.rewriters.values():
-            rule(rewriter)
-
-    return apply
-
-
-def make_pass(
-    name: str, rules: Sequence[Rule], exempt: Iterable[str], separate_outputs: bool = True
-) -> tvm.transform.Pass:
-    """A pass that applies `rules` until none has anything to change, and so is idempotent."""
-    exempted = names("exempt", exempt)
-
-    def transform(mod: tvm.IRModule, _context: tvm.transform.PassContext) -> tvm.IRModule:
-        with paused_collector(), sharing_analyses():
-            return _settle(mod, rules, exempted, bool(separate_outputs))
-
-    return tvm.transform.module_pass(transform, opt_level=1, name=PREFIX + name)
-
-
-def _settle(
-    mod: tvm.IRModule, rules: Sequence[Rule], exempt: frozenset[str], separate_outputs: bool
-) -> tvm.IRModule:
-    quiet: list[Sweep] = []  # those that have seen the module as it is now
-    notes: set[Any] = set()
-    count = 0
-    for rule in itertools.cycle(rules):
-        sweep = Sweep(analyse(mod, exempt), separate_outputs, notes)
-        known = len(notes)
-        rule(sweep)
-        before, mod = mod, sweep.finish()
-        count += sweep.count
-        _publish(sweep, refusals=False)
-        quiet = [*quiet, sweep] if mod.same_as(before) and len(notes) == known else []
-        if len(quiet) == len(rules):
-            break
-    for sweep in quiet:
-        _publish(sweep, refusals=True)
-    decisions.publish_rewrites(count)
-    return mod
-
-
-def _publish(sweep: Sweep, refusals: bool) -> None:
-    for name, rewriter in sweep.rewriters.items():
-        chosen = [each for each in rewriter.verdicts if (each[2] is not None) == refusals]
-        decisions.publish(name, chosen)
+    def _publish(self, sweep: Sweep, refusals: bool) -> list[str]:
+        """Returns the rule behind each decision."""
+        rules = []
+        for function, verdicts in sweep.verdicts():
+            chosen = [each for each in verdicts if (each.obstacle is not None) == refusals]
+            if refusals:
+                chosen.sort(key=lambda each: each.position)
+            decisions.publish(PREFIX + self.name, function, chosen)
+            rules += [each.rule for each in chosen]
+        return rules

@@ -175,6 +175,7 @@ def _passes():
 
 USES = {
     **{name: lambda mod, name=name: getattr(relax_cse, name)()(mod) for name in _passes()},
+    "ApplyRules": relax_cse.ApplyRules(relax_cse.list_rules()["relax_cse.ElideLayouts"]),
     "build": build,
     "build unscheduled": lambda mod: build(mod, schedule=False),
     "build for a GPU": lambda mod: build(mod, {"kind": "cuda", "arch": "sm_90"}),

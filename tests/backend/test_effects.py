@@ -5,7 +5,7 @@ import pytest
 import tvm
 from tvm import relax
 
-from relax_cse import build
+from relax_cse import ApplyRules, build
 from relax_cse.backend.graph import transposes
 from tests.backend.programs import arguments, assert_close, run
 from tests.passes.snippets import branches, dataflow, kernel, program
@@ -19,8 +19,11 @@ def fill(buffer, value):
     return f"for i in range(4):\n  {block}"
 
 
+ABSORB = ApplyRules([transposes.absorb_transposes])
+
+
 def absorbs(mod):
-    result = transposes.absorb_transposes(mod)
+    result = ABSORB(mod)
     relax.analysis.well_formed(result)
     return "R.permute_dims" not in result["main"].script()
 
@@ -41,7 +44,7 @@ def test_a_written_weight_is_not_stored_transposed(monkeypatch, is_written):
     monkeypatch.setattr(transposes, "_STREAMED_BYTES", 0)
     weight = "R.const([[1.0, 2.0], [3.0, 4.0]])"
     lines = f"write({weight})" * is_written, f"return R.matmul(q, {weight})"
-    mod = transposes.absorb_transposes(program(*lines, q='R.Tensor((8, 2), "float32")'))
+    mod = ABSORB(program(*lines, q='R.Tensor((8, 2), "float32")'))
     assert ("R.matmul" in mod["main"].script()) == is_written
 
 

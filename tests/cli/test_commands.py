@@ -78,7 +78,7 @@ def test_the_list_of_passes_says_what_optimize_runs(run):
     ran = relax_cse.optimize(load("twins.py"))[1].stages
     always = [f"relax_cse.{each['name']}" for each in listed if each["runs"] == "always"]
     assert always == list(dict.fromkeys(each.name for each in ran))
-    for name in catalogue.OURS:
+    for name in catalogue.OURS.keys() - {"ApplyRules"}:
         assert catalogue.make(name, fast_math=True).info.name == f"relax_cse.{name}"
         assert name in run("passes").err
 

@@ -14,7 +14,8 @@ import tvm
 from onnx import TensorProto, helper, numpy_helper
 from tvm import relax
 
-from relax_cse.cli import models, script
+from relax_cse.cli import models
+from relax_cse.ir import script
 from tests.cli.conftest import TWINS
 from tests.conformance.test_conformance import load as load_case
 

@@ -9,24 +9,27 @@ import sys
 import pytest
 
 import relax_cse
-from relax_cse.cli import files
 from relax_cse.cli.errors import InputError
+from relax_cse.support.files import replacing, write_text
 from tests.cli.conftest import TWINS
 
 ENV = os.environ | {"PYTHONPATH": str(pathlib.Path(relax_cse.__file__).parents[1])}
 
 
-def command(*arguments, flags=()):
-    line = [sys.executable, *flags, "-m", "relax_cse", *arguments]
+SCRIPT = ["-c", "from relax_cse_launch.main import main; raise SystemExit(main())"]
+
+
+def command(*arguments, flags=("-m", "relax_cse")):
+    line = [sys.executable, *flags, *arguments]
     return subprocess.run(line, capture_output=True, text=True, env=ENV, check=False)
 
 
 @pytest.mark.parametrize("arguments", [["--help"], ["--version"], ["build", "-h"], ["nonsense"]])
 def test_help_and_usage_errors_do_not_load_tvm(arguments):
-    done = command(*arguments, flags=["-X", "importtime"])
+    done = command(*arguments, flags=["-X", "importtime", *SCRIPT])
     assert done.returncode == (2 if arguments == ["nonsense"] else 0)
     assert "relax-cse" in done.stdout + done.stderr
-    assert "relax_cse.cli.parser" in done.stderr and "tvm" not in done.stderr
+    assert "relax_cse_launch.parser" in done.stderr and "tvm" not in done.stderr
 
 
 def test_a_crash_is_one_message(run):
@@ -56,11 +59,11 @@ def test_ctrl_c_while_writing_over_the_input_leaves_it_whole(run):
 def test_a_failed_write_leaves_the_old_file_and_a_good_one_keeps_its_mode_and_links(run):
     os.chmod("twins.py", 0o640)
     os.symlink("twins.py", "link.py")
-    with pytest.raises(InputError, match="No space"), files.replacing("link.py") as path:
+    with pytest.raises(InputError, match="No space"), replacing("link.py") as path:
         path.write_text("half")
         raise OSError(28, "No space left on device")
     assert pathlib.Path("twins.py").read_text() == TWINS
-    files.write_text("link.py", "new")
+    write_text("link.py", "new")
     assert pathlib.Path("twins.py").read_text() == "new"
     assert os.path.islink("link.py") and os.stat("twins.py").st_mode & 0o777 == 0o640
     assert sorted(os.listdir()) == ["link.py", "twins.py"]

@@ -97,7 +97,7 @@ def test_a_computed_zero_or_index_does_not_fault_the_batch():
     """)
     result, decisions = run(PASS, mod)
     assert ops(result) == ["divide", "take", "negative", "stack"]
-    assert [(each.variable, each.reason) for each in decisions] == [
+    assert [(each.variable, each.reason) for each in decisions if not each.merged] == [
         ("bad", Reason.UNDEFINED),
         ("far", Reason.UNDEFINED),
     ]
@@ -121,8 +121,8 @@ def test_an_op_that_tvm_cannot_build_does_not_hold_up_the_rest():
     """)
     result, decisions = run(PASS, mod)
     assert ops(result) == ["maximum", "stack"]
-    assert [str(each) for each in decisions] == [
-        "`bad` is constant, but `bad` could not be evaluated"
+    assert [str(each) for each in decisions if not each.merged] == [
+        "`bad` matches the rule `fold_constants`, but `bad` could not be evaluated"
     ]
 
 

@@ -1,7 +1,7 @@
 import pytest
 from tvm import relax
 
-from relax_cse import FuseEpilogues, Optimize
+from relax_cse import FuseEpilogues, Optimize, Reason
 from tests.passes.snippets import (
     DEVICES,
     assert_unchanged,
@@ -80,7 +80,7 @@ def test_near_miss(rest):
             a = R.add(x, y)
             {rest}
     """
-    expect_kept(PASS, source)
+    expect_kept(PASS, source, *[Reason.OPERAND_WRITTEN] * rest.startswith("z = bump(y"))
 
 
 def test_bfloat16_is_not_fused_since_a_kernel_would_skip_a_rounding():

@@ -1,6 +1,7 @@
 """Calls and names that look like identities, or like chains of layouts, and have to stay."""
 
 import pytest
+from tvm import relax
 
 from relax_cse import ElideLayouts, EliminateIdentities, OrderOperands, declare
 from tests.passes.snippets import (
@@ -29,7 +30,6 @@ CALLS = [
     "R.negative(R.negative(c))",
     'R.subtract(x, R.full((4,), R.const(0), "float32"))',
     "R.multiply(R.tile(x, [8]), R.const([1.0, 2.0] + [1.0] * 30))",
-    "R.multiply(x, R.reshape(R.const(0.0), ()))",
 ]
 
 
@@ -67,7 +67,13 @@ def test_cast_of_an_inline_call_keeps_its_check():
 
 def test_cast_of_an_inline_call_is_not_reordered_away():
     mod = program("e = R.exp(u); a = R.match_cast(R.add(e, v), V); return R.sum(a)")
-    assert_unchanged(OrderOperands(), mod)
+    cast = OrderOperands()(mod)["main"].body.blocks[0].bindings[1]
+    assert type(cast) is relax.MatchCast and [each.name for each in cast.value.args] == ["v", "e"]
+
+
+def test_a_scalar_that_is_bound_does_not_become_inline():
+    result = PASS(program("return R.multiply(x, R.reshape(R.const(0.0), ()))"))
+    assert type(result["main"].body.blocks[0].bindings[-1].value.args[1]) is relax.Var
 
 
 def closure(prelude, body):

@@ -87,7 +87,7 @@ def test_a_chain_stays_if_it_is_written(written):
             b = bump({written})
             return R.exp(R.reshape(copy, (4,)))
     """
-    expect_kept(PASS, source)
+    expect_kept(PASS, source, Reason.OPERAND_WRITTEN)
 
 
 def test_a_source_that_is_out_of_scope_stays_hidden():
@@ -121,4 +121,4 @@ def test_an_output_does_not_become_a_view_of_an_input():
                 R.output(r)
             return r
     """
-    expect_kept(PASS, source)
+    expect_kept(PASS, source, Reason.OUTPUT)

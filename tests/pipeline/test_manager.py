@@ -7,7 +7,7 @@ import tvm
 from tvm import relax
 
 import relax_cse
-from relax_cse import EliminateDeadCode, Limits, PassError, PassManager, ShareWork
+from relax_cse import EliminateDeadCode, Limits, PassError, PassManager, ShareWork, load
 from tests.passes.snippets import kernel, program
 from tests.support.script import module
 
@@ -156,7 +156,33 @@ def test_dumps_show_the_input_and_each_change(tmp_path):
     result = PassManager(passes, dump_dir=folder)(module(TWINS))
     files = sorted(folder.iterdir())
     assert [each.name for each in files] == ["000-input.py", "002-ShareWork.py", "003-.._odd.py"]
-    assert files[-1].read_text() == result.script()
+    tvm.ir.assert_structural_equal(load(files[-1]), result)
+
+
+def test_a_dump_reads_back_with_its_constants(tmp_path):
+    mod = module(
+        "def main(x: V): return R.maximum(x * R.const([1.0, 2.0, 3.0, 4.0]), R.const(0.1))"
+    )
+    PassManager([], dump_dir=tmp_path)(mod)
+    tvm.ir.assert_structural_equal(load(tmp_path / "000-input.py"), mod)
+
+
+def test_a_pass_is_not_trusted_for_its_name():
+    def spoil(mod):
+        mod["extra"] = mod["main"].without_attr("global_symbol")
+        return mod
+
+    mod = module(TWINS)
+    PassManager([custom(spoil, "relax_cse.Spoil")], verify=False)(mod)
+    assert "extra" not in mod
+
+
+def test_the_collector_is_on_during_other_passes():
+    seen = []
+    PassManager([ShareWork(), custom(lambda m: seen.append(gc.isenabled()) or m, "x")])(
+        module(TWINS)
+    )
+    assert seen == [True]
 
 
 def test_nothing_keeps_the_module_alive():

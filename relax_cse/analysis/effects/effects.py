@@ -73,6 +73,26 @@ class Effects:
                 return _obstacle(Reason.OPERAND_WRITTEN, subject, write)
         return None
 
+    def has_writes(self, node: Node) -> bool:
+        """Whether anything at all is written in the function around `node`."""
+        return node.scope.function in self._logs
+
+    def clobbered(self, value: Node | None, since: Node, reader: Node) -> Obstacle | None:
+        """A write to `value` on a path from `since` to `reader`. None stands for any value."""
+        log = self._logs.get(reader.scope.function)
+        write = log.first_between(value, since.position, reader) if log else None
+        return write and _obstacle(Reason.OPERAND_WRITTEN, value or since, write)
+
+    def is_ever_written(self, value: Node, user: Node) -> bool:
+        """Whether `value` may change at any time while the function around `user` runs."""
+        log = self._logs.get(user.scope.function)
+        return log is not None and log.first_after(value, -1) is not None
+
+    def is_target(self, node: Node) -> bool:
+        """Whether a write is aimed at `node` or at a view of it, not just at what may overlap."""
+        log = self._logs.get(node.scope.function)
+        return log is not None and log.reaches(node)
+
     def written_in_branch(self, node: Node, branch: Scope | None = None) -> bool:
         """Whether an operand of `node` may be written between the start of `branch` and it."""
         log = self._logs.get(node.scope.function)

@@ -39,27 +39,30 @@ class Liveness:
         )
 
     def drop_unused(self, edits: Edits, may_drop: Callable[[Node], bool]) -> None:
-        """Drop the bindings that `may_drop` admits, and that nothing needs after the edits."""
-        used: set[Node] = set()
+        """Drop the bindings that nothing needs after the edits, of those that `may_drop` admits."""
+        used = {edits.graph.root}
         live: set[Node] = set()
-        for node in edits.graph.backwards(
-            lambda owner: (
-                owner not in live or owner in edits.replacements or owner in edits.rewrites
-            )
-        ):
+        bodies = {edits.graph.root.scope}  # those that stay
+        for node in reversed(edits.in_order()):
+            if node.scope.body not in bodies:
+                continue
             if node not in used and node.kind is not RESULT and node.kind is not PARAM:
                 if node.binding is None:
                     continue
-                if may_drop(node) and not self._is_needed(node, edits, live):
+                if not self._is_needed(node, edits, live) and may_drop(node):
                     edits.dropped.add(node)
                     continue
             live.add(node)
             used.update(edits.operands(node))
+            if node.bodies:
+                bodies.update(body.scope for body in edits.bodies(node))
 
     def _is_needed(self, node: Node, edits: Edits, live: set[Node]) -> bool:
         if node.scope.sealed:
             return True
-        is_replaced = node in edits.replacements or node in edits.rewrites
+        is_replaced = node in edits.replacements or (
+            node.pattern is None and edits.is_replaced(node)
+        )
         named = [handle(node.var)] if may_occur_in_types(node) else []
         if node.pattern is not None and not is_replaced:
             named += edits.graph.defined_symbols.get(node, [])

@@ -25,7 +25,7 @@ class Outputs:
         self._weights: Counter[Node] = Counter()  # by root
         self._bases: dict[Node, Node] = {}
         self._returned: set[Node] = set()
-        self._taken: dict[Node, Node] = {}  # the storage that each has been let take
+        self._taken: dict[Node, list[Node]] = {}  # the storage that each has been let take
         # The tuple that is returned is no storage, so it does not join its fields.
         pending, seen = [function.bodies[0].result.operands[0]], Counter[Node]()
         while pending:
@@ -44,19 +44,20 @@ class Outputs:
     def share(self, node: Node, source: Node) -> bool:
         """Let `node` take the storage of `source`, unless a caller could tell."""
         node, source = node.definition, source.definition
-        if node not in self._returned:  # but a later change may yet make it an output
-            self._taken[node] = source
-            if node in self._parent:
-                self._join(node, self._group(source))
-            return True
-        if self._base(node) is self._base(source):
-            return True
-        own, other = self._group(node), self._group(source)
-        if self._weights[other] > (1 if find(self._parent, own) is other else 0):
-            return False
-        self._join(node, source)
-        self._mark_returned(source)
+        if node in self._returned and self._base(node) is not self._base(source):
+            own, other = self._group(node), self._group(source)
+            if self._weights[other] > (1 if find(self._parent, own) is other else 0):
+                return False
+        self.take(node, source)
         return True
+
+    def take(self, node: Node, source: Node) -> None:
+        """Note that `node` takes the storage of `source`. A later change may make it an output."""
+        self._taken.setdefault(node, []).append(source)
+        if node in self._parent:
+            self._join(node, self._group(source))
+        if node in self._returned:
+            self._mark_returned(source)
 
     def _base(self, node: Node) -> Node:
         """The value of which `node` is sure to be a view."""
@@ -77,16 +78,7 @@ class Outputs:
     def _sources(self, node: Node) -> Sequence[Node]:
         if node.kind is FUNCTION or self._is_input(node) or types.is_immutable(node.ty):
             return ()
-        sources: Sequence[Node] = node.operands
-        if node.kind is IF:
-            sources = [body.result.operands[0] for body in node.bodies]
-        elif node.kind is CALL:
-            sources = [each for each in self._calls.effect(node).shares if isinstance(each, Node)]
-            is_reshape = node.op == "relax.reshape"
-            if may_become_view(node) or (is_reshape and self._calls.may_be_legalised):
-                sources += self._calls.may_view(node)
-        taken = [self._taken[node]] if node in self._taken else []
-        return [source.definition for source in (*sources, *taken)]
+        return [each.definition for each in (*holds(node, self._calls), *self._taken.get(node, ()))]
 
     def _mark_returned(self, start: Node) -> None:
         pending = [start]
@@ -124,6 +116,18 @@ class Outputs:
         if one is not other:
             self._parent[one] = other
             self._weights[other] += self._weights.pop(one, 0)
+
+
+def holds(node: Node, calls: Calls) -> Sequence[Node]:
+    """The operands and results of branches whose storage `node` may have, once it is lowered."""
+    if node.kind is IF:
+        return [body.result.operands[0] for body in node.bodies]
+    if node.kind is not CALL:
+        return node.operands
+    found = [each for each in calls.effect(node).shares if isinstance(each, Node)]
+    if may_become_view(node) or (node.op == "relax.reshape" and calls.may_be_legalised):
+        found += calls.may_view(node)
+    return found
 
 
 def may_become_view(call: Node) -> bool:

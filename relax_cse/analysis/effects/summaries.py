@@ -8,8 +8,7 @@ from relax_cse.analysis.scalars import has_opaque_scalar
 from relax_cse.ir.graph import CALL, Node
 from relax_cse.ir.program import Program
 from relax_cse.ops.reasons import Reason
-from relax_cse.support import trampoline
-from relax_cse.support.trampoline import Recursive
+from relax_cse.support.graphs import post_order
 
 
 def summarise(program: Program, calls: Calls, sharing: Sharing) -> None:
@@ -23,9 +22,8 @@ def summarise(program: Program, calls: Calls, sharing: Sharing) -> None:
         for callee in callees[function]:
             callers[callee].add(function)
 
-    order: list[Node] = []  # callees first, so that without recursion one round is enough
-    for function in nodes:
-        trampoline.run(_post_order(function, callees, order))
+    # Callees first, so that without recursion one round is enough.
+    order = post_order(nodes, callees.__getitem__)
     stale = set(order)
     while stale:
         for function in order:
@@ -38,15 +36,6 @@ def summarise(program: Program, calls: Calls, sharing: Sharing) -> None:
                 if _size(new) != _size(old):
                     stale |= callers[function]
         order.reverse()  # news travels both ways round a cycle
-
-
-def _post_order(
-    function: Node, unvisited: dict[Node, list[Node]], order: list[Node]
-) -> Recursive[None]:
-    if function in unvisited:
-        for callee in unvisited.pop(function):
-            yield _post_order(callee, unvisited, order)
-        order.append(function)
 
 
 def _summary(function: Node, nodes: list[Node], calls: Calls, sharing: Sharing) -> Effect:

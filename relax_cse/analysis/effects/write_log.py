@@ -54,15 +54,19 @@ class WriteLog:
         self._writes.append((write, targets[0]))
         return reached
 
+    def reaches(self, place: Place) -> bool:
+        return place in self._parent
+
     def first_after(self, node: Node, position: int, kills_only: bool = False) -> Write | None:
         """The next write that could change the value of `node`."""
         index = self._kills if kills_only else self._all
         found = [_after(index.get(group, ()), position) for group in self._groups(node)]
         return min(filter(None, found), key=_position, default=None)
 
-    def first_between(self, place: Place, start: int, later: Node) -> Write | None:
+    def first_between(self, place: Place | None, start: int, later: Node) -> Write | None:
         """A write that could change `place` on a path from position `start` to `later`."""
-        found = [_on_path(self._all.get(group, ()), start, later) for group in self._groups(place)]
+        groups = [None] if place is None else self._groups(place)
+        found = [_on_path(self._all.get(group, ()), start, later) for group in groups]
         return min(filter(None, found), key=_position, default=None)
 
     def _groups(self, place: Place) -> frozenset[Place | None]:

@@ -10,8 +10,11 @@ import tvm
 from tvm import relax
 from tvm.relax import analysis
 
-from relax_cse.ir import blocks
+from relax_cse.ir import ffi
 from relax_cse.ir.ffi import collect, handle, op_name
+from relax_cse.ir.program import Program
+from relax_cse.ir.read import EXEMPT, all_bindings
+from relax_cse.ir.walk import MATCHED
 
 _INVOKES = ("relax.invoke_closure", "relax.invoke_pure_closure")
 
@@ -23,9 +26,12 @@ class _Lifted(NamedTuple):
 
 def lift_local_functions(mod: tvm.IRModule) -> tvm.IRModule:
     result = mod.clone()
-    for var, function in blocks.relax_functions(mod):
-        if any(_concerns_closure(each.value) for each in blocks.all_bindings(function)):
-            result[var] = _Lifter(result, var.name_hint, function).visit_expr(function)
+    for name, graph in Program(mod).graphs.items():
+        function = graph.root.expr.without_attr(EXEMPT)  # which holds back passes, not lowering
+        if not any(key in function.attrs for key in MATCHED):
+            if any(_concerns_closure(node.expr) for node in graph.nodes):
+                function = _Lifter(result, name, function).visit_expr(function)
+            result[name] = function
     return result
 
 
@@ -45,7 +51,7 @@ class _Lifter(relax.PyExprMutator):  # type: ignore[misc]
         self._lifted: dict[int, _Lifted] = {}
         self._others = {
             handle(each.var): each.value
-            for each in blocks.all_bindings(function)
+            for each in all_bindings(function)
             if isinstance(each.value, tvm.ir.GlobalVar | relax.ExternFunc)
         }
 
@@ -106,7 +112,7 @@ class _Lifter(relax.PyExprMutator):  # type: ignore[misc]
         while name in self._mod:
             name += "_"
         lifted = self._lifted[handle(var)] = _Lifted(tvm.ir.GlobalVar(name), captures)
-        self._mod[blocks.typed(lifted.name, draft.ty)] = draft
+        self._mod[ffi.typed(lifted.name, draft.ty)] = draft
         self._mod[lifted.name] = relax.utils.copy_with_new_vars(self.visit_expr(draft))
 
 

@@ -20,9 +20,12 @@ from relax_cse.analysis.types import extents
 from relax_cse.backend.build_report import failure
 from relax_cse.backend.schedule.stages import is_regular
 from relax_cse.backend.schedule.sums import is_narrow
-from relax_cse.ir import blocks
+from relax_cse.ir import ffi
+from relax_cse.ir.edits import Edits, Rewrite
 from relax_cse.ir.ffi import collect, handle, op_name, structural_equal
+from relax_cse.ir.graph import CALL, Graph, Node
 from relax_cse.ir.program import Program
+from relax_cse.ir.write import write
 
 
 def fuse(mod: tvm.IRModule) -> tuple[tvm.IRModule, list[str]]:
@@ -33,8 +36,7 @@ def fuse(mod: tvm.IRModule) -> tuple[tvm.IRModule, list[str]]:
     apart: set[str] = set()
     notes: list[str] = []
     while True:
-        runs = _Runs(mod, apart)
-        blocks.rewrite_bodies(mod, runs.take_out)
+        runs = _Runs(Program(mod), apart)
         patterns = relax.transform.AnnotateTIROpPattern()(runs.mod)
         grouped = relax.transform.FuseOps(fuse_opt_level=2)(patterns)
         try:
@@ -45,7 +47,7 @@ def fuse(mod: tvm.IRModule) -> tuple[tvm.IRModule, list[str]]:
                 raise
         apart.update(name for names, _ in failing for name in names)
         notes += [failure(f"Fusing {', '.join(names)}", error) for names, error in failing]
-    result = blocks.rewrite_bodies(mod, runs.put_back)
+    result = runs.put_back()
     for var, function in runs.mod.functions_items():
         if isinstance(function, tirx.PrimFunc):
             result[var] = function
@@ -78,8 +80,9 @@ def _merge(mod: tvm.IRModule) -> tvm.IRModule:
 
 
 class _Runs:
-    def __init__(self, source: tvm.IRModule, apart: set[str]) -> None:
-        self._source, self._apart = source, apart
+    def __init__(self, program: Program, apart: set[str]) -> None:
+        source = self._source = program.mod
+        self._program, self._apart = program, apart
         self._is_fusable = functools.cache(self._check_kernel)
         # Other functions are there in name only, so that no new kernel takes that name.
         self.mod = tvm.IRModule(
@@ -89,55 +92,51 @@ class _Runs:
             },
             global_infos=source.global_infos,
         )
-        # By a run's first variable: its function, and what that takes and returns.
-        self._taken: dict[int, tuple[str, list[Any], list[Any]]] = {}
+        # By the name of its function: each run, and what that takes and returns.
+        self._taken: dict[str, tuple[list[Node], list[Any], list[Any]]] = {}
+        for graph in program.graphs.values():
+            bodies = (body for node in (*graph.nodes, graph.root) for body in node.bodies)
+            for block in (b for body in bodies if not body.scope.sealed for b in body.blocks):
+                for only_computes, group in itertools.groupby(block.bindings, self._only_computes):
+                    if only_computes and len(run := [*group]) > 1:
+                        self._take_out(run, graph)
 
-    def take_out(self, body: relax.SeqExpr) -> list[relax.BindingBlock]:
-        needed = blocks.uses(body.body)
-        for only_computes, run in reversed(self._split(body)):
-            used = {handle(var): var for each in run for var in collect(each.value, tvm.ir.Var)}
-            if only_computes and len(run) > 1:
-                self._add_function(run, used, needed)
-            needed |= used.keys()
-        return list(body.blocks)
-
-    def put_back(self, body: relax.SeqExpr) -> list[relax.BindingBlock]:
-        result = []
-        for _, run in self._split(body):
-            if handle(run[0].var) not in self._taken:
-                result.append(relax.BindingBlock(run))
-                continue
-            name, inputs, outputs = self._taken[handle(run[0].var)]
-            function = self.mod[name]
+    def put_back(self) -> tvm.IRModule:
+        edits = {graph: Edits(graph) for graph in self._program.graphs.values()}
+        for name, (run, inputs, outputs) in self._taken.items():
+            function, own = self.mod[name], edits[self._program.graph_of(run[0])]
             inner = map(handle, [*function.params[:-1], *function.body.body.fields])
             outer = dict(zip(inner, inputs + outputs, strict=True))
-            result += [blocks.substitute(block, outer) for block in function.body.blocks]
+            fused = [relax.BindingBlock(ffi.substitute(ffi.bindings(function.body), outer))]
+            own.dropped.update(run[:-1])
+            own.rewrites[run[-1]] = Rewrite.to(relax.SeqExpr(fused, run[-1].var))
+        result = self._source.clone()
+        for graph, own in edits.items():
+            result[graph.name] = write(own) if own else graph.root.expr
         return result
 
-    def _add_function(self, run: list[Any], used: dict[int, Any], needed: set[int]) -> None:
-        own = {handle(binding.var): binding.var for binding in run}
+    def _take_out(self, run: list[Node], graph: Graph) -> None:
+        own = {handle(node.var): node.var for node in run}
+        used = {handle(var): var for node in run for var in collect(node.expr, tvm.ir.Var)}
         outer = [var for key, var in used.items() if key not in own]
         inputs = [var for var in outer if not isinstance(var.ty, tvm.ir.PrimType)]
         sizes = [var for var in outer if isinstance(var.ty, tvm.ir.PrimType)]
-        outputs = [var for key, var in own.items() if key in needed or key not in used]
+        end = run[-1].position
+        outputs = [n.var for n in run if n not in graph.users or graph.users[n][-1].position > end]
         fresh = {key: relax.DataflowVar(var.name, var.ty) for key, var in own.items()}
         for var in inputs + outputs:
             fresh[handle(var)] = relax.Var(var.name, var.ty)
         result = relax.Tuple([fresh[handle(var)] for var in outputs])
-        block = blocks.substitute(relax.DataflowBlock(run), fresh)
-        body = blocks.typed(relax.SeqExpr([block], result), result.ty)
+        block = ffi.substitute(relax.DataflowBlock([node.binding for node in run]), fresh)
+        body = ffi.typed(relax.SeqExpr([block], result), result.ty)
         name = f"relax_cse.run{len(self._taken)}"
         params = [fresh[handle(var)] for var in inputs]
         self.mod[name] = relax.Function([*params, relax.Var("sizes", relax.ShapeType(sizes))], body)
-        self._taken[handle(run[0].var)] = name, inputs, outputs
+        self._taken[name] = run, inputs, outputs
 
-    def _split(self, body: relax.SeqExpr) -> list[tuple[bool, list[Any]]]:
-        groups = itertools.groupby(blocks.bindings(body), self._only_computes)
-        return [(key, [*run]) for key, run in groups]
-
-    def _only_computes(self, binding: relax.Binding) -> bool:
-        value = binding.value
-        if not isinstance(binding, relax.VarBinding) or not isinstance(value, relax.Call):
+    def _only_computes(self, node: Node) -> bool:
+        value = node.expr
+        if node.kind is not CALL or node.pattern is not None:
             return False
         scalars = [var.ty for var in collect(value, tvm.ir.Var) if type(var.ty) is tvm.ir.PrimType]
         if any(str(ty.dtype) != "int64" for ty in scalars):
@@ -182,7 +181,7 @@ def _is_spelt_as_called(kernel: tirx.PrimFunc, call: relax.Call) -> bool:
     symbols |= {handle(size): actual for size, actual in pairs if isinstance(size, tvm.ir.Var)}
     return all(
         isinstance(size, tirx.IntImm) == isinstance(actual, tirx.IntImm)
-        and structural_equal(blocks.substitute(size, symbols), actual)
+        and structural_equal(ffi.substitute(size, symbols), actual)
         for size, actual in pairs
     )
 

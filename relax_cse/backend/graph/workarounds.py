@@ -1,122 +1,69 @@
 """Keeps well-formed programs away from faults in TVM's lowering."""
 
-import math
+import functools
 from typing import Any
 
 import tvm
-from tvm import relax, s_tir, tirx
-from tvm.relax import analysis
+from tvm import relax
 
-from relax_cse.analysis.kernels import kernel_facts
-from relax_cse.analysis.types import dtype_of, extents
-from relax_cse.backend import targets
-from relax_cse.backend.schedule.stages import with_nests
 from relax_cse.backend.schedule.sums import is_narrow
-from relax_cse.ir import blocks, ffi
+from relax_cse.ir import ffi
+from relax_cse.ir.edits import Rewrite
 from relax_cse.ir.ffi import handle
-from relax_cse.support import trampoline
-from relax_cse.support.trampoline import Recursive
+from relax_cse.ir.graph import IF, Node
+from relax_cse.ir.type_graph import definable_symbols
+from relax_cse.rewrite.rewriter import Sweep
+from relax_cse.rewrite.rule import rule, step
+from relax_cse.rules.terms import Graph, axes, like
 
 
-def separate_branch_symbols(mod: tvm.IRModule) -> tvm.IRModule:
-    """Give fresh names to the sizes that a branch defines.
+@step
+def separate_branch_symbols(sweep: Sweep) -> None:
+    """Gives a name of its own to each size that a branch defines
 
     `VMShapeLower` takes the first `match_cast` of a symbol in the text to define it and all later
     ones to check it, even if the first lies in a branch that has not run.
     """
-    result = mod.clone()
-    for var, function in blocks.relax_functions(mod):
-        result[var] = trampoline.run(_separate(function, frozenset()))
-    return result
+    for rewriter in sweep.rewriters.values():
+        graph, fresh = rewriter.graph, dict[Node, dict[int, Any]]()
+        for cast, keys in graph.defined_symbols.items():
+            if (owner := graph.owner_of(cast)).kind is IF and not cast.scope.sealed:
+                for symbol in definable_symbols(cast.pattern, {}):
+                    if handle(symbol) in keys and len(graph.definers[handle(symbol)]) > 1:
+                        fresh.setdefault(owner, {})[handle(symbol)] = symbol
+        for owner, symbols in fresh.items():
+            build = functools.partial(_with_own_symbols, symbols)
+            rewriter.edits.rewrites[owner] = Rewrite(owner.operands, build, owner.bodies)
 
 
-def _separate(value: relax.Expr, outer: frozenset[int]) -> Recursive[relax.Expr]:
-    """`outer` has the symbols that are defined around `value`."""
-    if isinstance(value, relax.Function):
-        outer = outer.union(*(_symbols(param.ty) for param in value.params))
-    new = []
-    for body in blocks.bodies(value):
-        defined, values, fresh = outer, [], {}
-        for binding in blocks.bindings(body):
-            values.append((yield _separate(binding.value, defined)))
-            if isinstance(binding, relax.MatchCast):
-                symbols = _symbols(binding.ty)
-                for key in symbols.keys() - defined if isinstance(value, relax.If) else ():
-                    fresh[key] = tvm.ir.Var(symbols[key].name, symbols[key].ty)
-                defined = defined.union(symbols)
-        new.append(blocks.substitute(blocks.with_values(body, values), fresh))
-    return blocks.with_bodies(value, new)
+def _with_own_symbols(symbols: dict[int, Any], ty: Any, condition: Any, *branches: Any) -> Any:
+    def renamed(branch: Any) -> Any:
+        return ffi.substitute(branch, {key: tvm.ir.Var(s.name, s.ty) for key, s in symbols.items()})
+
+    return ffi.typed(relax.If(condition, *map(renamed, branches)), ty)
 
 
-def _symbols(ty: Any) -> dict[int, Any]:
-    return {handle(symbol): symbol for symbol in analysis.definable_tir_vars_in_type(ty)}
+@rule("relax.cumsum")
+def wide_scan(call: Any, graph: Graph) -> Any:
+    """cumsum(x) = astype(cumsum(x, float32)), for narrower floats"""
+    dtype = graph.dtype(call)
+    return (
+        relax.op.astype(like(call, *call.args, dtype="float32"), dtype)
+        if is_narrow(dtype)
+        else None
+    )
 
 
-def plan_memory(mod: tvm.IRModule) -> tvm.IRModule:
-    """Share storage between tensors, in the functions where that is safe.
+@rule("relax.cumsum")
+def scan_of_columns(call: Any, graph: Graph) -> Any:
+    """cumsum(x, -1) = squeeze(cumsum(expand_dims(x, -1), -2), -1)
 
-    `StaticPlanBlockMemory` hands storage that one branch allocates to the other, which crashes.
-    And it reuses that of a tensor of which a packed function has returned a view.
+    On a GPU, TVM's scan of the last axis counts on the threads of a warp running in lockstep.
     """
-    planned = relax.transform.StaticPlanBlockMemory()(mod)
-    for var, function in blocks.relax_functions(mod):
-        values = (each.value for each in blocks.bindings(function.body))
-        if any(isinstance(each, relax.If) or _may_return_view(each) for each in values):
-            planned[var] = function
-    return planned
-
-
-def _may_return_view(value: relax.Expr) -> bool:
-    def has_tensor(ty: Any) -> bool:
-        return any(isinstance(leaf, relax.TensorType) for leaf in ffi.type_leaves(ty))
-
-    is_packed = isinstance(value, relax.Call) and isinstance(value.op, relax.ExternFunc)
-    return is_packed and has_tensor(value.ty) and any(has_tensor(arg.ty) for arg in value.args)
-
-
-def skipped_if_empty(kernel: tirx.PrimFunc) -> tirx.PrimFunc:
-    """A kernel with nothing to write does nothing. TVM's scans write a first element regardless."""
-    facts = kernel_facts(kernel)
-    if facts.barrier or facts.asserts or not isinstance(kernel.body, s_tir.SBlockRealize):
-        return kernel
-    shapes = [getattr(kernel.params[index].ty, "shape", ()) for index in facts.writes]
-    counts = [math.prod(size.astype("int64") for size in shape) for shape in shapes]
-    if not counts or any(isinstance(n, int | tirx.IntImm) and int(n) > 0 for n in counts):
-        return kernel
-    return with_nests(kernel, [tirx.IfThenElse(sum(counts) > 0, kernel.body.block.body, None)])
-
-
-def safe_scans(mod: tvm.IRModule) -> tvm.IRModule:
-    """Give `cumsum` a float32 total if it has a narrower one, and on a GPU, an axis after its own.
-
-    TVM's scan of the last axis counts on the threads of a warp running in lockstep.
-    """
-    result = mod.clone()
-    for var, function in blocks.relax_functions(mod):
-        if any(ffi.op_name(each.value) == "relax.cumsum" for each in blocks.all_bindings(function)):
-            result[var] = _Scans(mod).visit_expr(function)
-    return result
-
-
-@relax.expr_functor.mutator
-class _Scans(relax.PyExprMutator):  # type: ignore[misc]
-    def visit_call_(self, call: relax.Call) -> relax.Expr:
-        call = self.visit_expr_post_order(call)
-        if ffi.op_name(call) != "relax.cumsum" or extents(call.args[0].ty) is None:
-            return call
-        x, dtype, attrs = call.args[0], dtype_of(call.ty), call.attrs
-        total = "float32" if is_narrow(dtype) else dtype
-        is_last = attrs.axis is not None and int(attrs.axis) % x.ty.ndim == x.ty.ndim - 1
-        if is_last and targets.is_gpu(tvm.target.Target.current()):
-            column = relax.op.expand_dims(x, -1)
-            sums = relax.op.squeeze(
-                relax.op.cumsum(column, x.ty.ndim - 1, total, attrs.exclusive), -1
-            )
-        elif total != dtype:
-            sums = relax.op.cumsum(x, attrs.axis, total, attrs.exclusive)
-        else:
-            return call
-        return sums if total == dtype else relax.op.astype(sums, dtype)
+    x, last = call.args[0], len(graph.shape(call.args[0])) - 1
+    if call.attrs.axis is None or axes(graph, call.attrs.axis, x) != [last]:
+        return None
+    return relax.op.squeeze(like(call, relax.op.expand_dims(x, -1), axis=last), -1)
 
 
 def legalize_batch_norm(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:

@@ -1,18 +1,20 @@
 """Gives each kernel of a module the best schedule that works on it, and says which that was."""
 
+import math
+
 import tvm
-from tvm import tirx
+from tvm import s_tir, tirx
 from tvm.target import Target
 
+from relax_cse.analysis.kernels import kernel_facts
 from relax_cse.backend import fallbacks, targets
 from relax_cse.backend.build_report import KernelReport, failure
-from relax_cse.backend.graph import workarounds
 from relax_cse.backend.schedule import sums
 from relax_cse.backend.schedule.cpu import rules as cpu
 from relax_cse.backend.schedule.fences import with_fences, with_wrapping
 from relax_cse.backend.schedule.gpu import rules as gpu
 from relax_cse.backend.schedule.gpu.launches import with_safe_launches
-from relax_cse.backend.schedule.stages import copy, irregularity, is_regular
+from relax_cse.backend.schedule.stages import copy, irregularity, is_regular, with_nests
 from relax_cse.ir.ffi import collect
 
 _Scheduled = tuple[tirx.PrimFunc, list[str], str]  # the kernel, its rules, and a note
@@ -47,7 +49,7 @@ def schedule_kernel(kernel: tirx.PrimFunc, target: Target, enabled: bool) -> _Sc
     if is_gpu:
         scheduled = with_safe_launches(scheduled)
     elif not (is_ours or rules):
-        scheduled = workarounds.skipped_if_empty(scheduled)
+        scheduled = _skipped_if_empty(scheduled)
     return scheduled.with_attr("tirx.is_scheduled", True) if rules else scheduled, rules, note
 
 
@@ -55,6 +57,18 @@ def is_scalar_function(kernel: tirx.PrimFunc) -> bool:
     """One that the host runs on numbers alone, such as a check of sizes, is no kernel."""
     is_on_host = bool(kernel.attrs.get("tirx.is_host_func"))
     return is_on_host and all(isinstance(each.ty, tvm.ir.PrimType) for each in kernel.params)
+
+
+def _skipped_if_empty(kernel: tirx.PrimFunc) -> tirx.PrimFunc:
+    """A kernel with nothing to write does nothing. TVM's scans write a first element regardless."""
+    facts = kernel_facts(kernel)
+    if facts.barrier or facts.asserts or not isinstance(kernel.body, s_tir.SBlockRealize):
+        return kernel
+    shapes = [getattr(kernel.params[index].ty, "shape", ()) for index in facts.writes]
+    counts = [math.prod(size.astype("int64") for size in shape) for shape in shapes]
+    if not counts or any(isinstance(n, int | tirx.IntImm) and int(n) > 0 for n in counts):
+        return kernel
+    return with_nests(kernel, [tirx.IfThenElse(sum(counts) > 0, kernel.body.block.body, None)])
 
 
 def _schedule(kernel: tirx.PrimFunc, target: Target, enabled: bool) -> _Scheduled:

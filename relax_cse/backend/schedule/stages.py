@@ -9,11 +9,9 @@ import tvm
 import tvm_ffi
 from tvm import s_tir, tirx
 
+from relax_cse.analysis.cost import NOMINAL_SIZE
 from relax_cse.analysis.kernels import is_pure_intrinsic, kernel_facts
 from relax_cse.ir.ffi import collect, handle, structural_equal
-
-# What a symbolic size is taken to be, where one schedule has to be weighed against another.
-TYPICAL_SIZE = 16
 
 
 class Stage:
@@ -55,7 +53,7 @@ def size(axis: Any) -> int | None:
 
 
 def volume(axes: Iterable[Any]) -> int:
-    return math.prod(size(axis) or TYPICAL_SIZE for axis in axes)
+    return math.prod(size(axis) or NOMINAL_SIZE for axis in axes)
 
 
 def mentions(expr: Any, axis: Any) -> bool:

@@ -1,23 +1,9 @@
 """Reports, as they appear on a terminal."""
 
-from collections.abc import Iterable, Sequence
-
-from rich import box
-from rich.table import Table
-
-from relax_cse.cli.render.terminal import Terminal, plain
+from relax_cse.cli.render.terminal import Terminal
 from relax_cse.pipeline.report import Report, amount, findings, op_rows, total_calls
 from relax_cse.rewrite.decisions import Decision
-
-
-def table(titles: Sequence[str], rows: Iterable[Sequence[object]], numbers: bool = True) -> Table:
-    """With `numbers`, every column but the first is aligned to the right."""
-    made = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for index, title in enumerate(titles):
-        made.add_column(title, justify="right" if numbers and index else "left", overflow="fold")
-    for row in rows:
-        made.add_row(*(plain(str(cell)) for cell in row))
-    return made
+from relax_cse.support.tables import table
 
 
 def change(before: int, after: int) -> str:
@@ -39,6 +25,9 @@ def show_summary(terminal: Terminal, report: Report) -> None:
     if report.refusals:
         terminal.say(f"Rewrites held back: {len(report.refusals)}. `relax-cse explain` says why.")
     terminal.say()
+    if report.rewrites:
+        terminal.show(table(("Rule", "Rewrites"), report.rules.items()))
+        terminal.say()
     rows = [(*row, change(*row[1:])) for row in op_rows(report) if row[1] != row[2]]
     made = table(("Op", "Before", "After", "Change"), rows)
     totals = total_calls(report)

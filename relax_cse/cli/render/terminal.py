@@ -4,7 +4,6 @@ import contextlib
 import io
 import json
 import os
-import re
 import sys
 from collections.abc import Iterator
 from typing import Any, TextIO
@@ -12,7 +11,8 @@ from typing import Any, TextIO
 from rich.console import Console, RenderableType
 from rich.text import Text
 
-from relax_cse.cli.supervisor import announce
+from relax_cse.support.tables import plain
+from relax_cse_launch.supervisor import announce
 
 
 class _Pipe(io.FileIO):
@@ -88,8 +88,3 @@ class Terminal:
             if self._console.is_terminal:
                 stack.enter_context(self._console.status(plain(doing)))
             yield
-
-
-def plain(text: str, style: str = "") -> Text:
-    """Names come from the model, and must not steer the terminal."""
-    return Text(re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", "?", text), style)

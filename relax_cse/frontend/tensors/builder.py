@@ -17,7 +17,7 @@ from tvm import relax, tirx
 
 from relax_cse.frontend.tensors import sizes
 from relax_cse.frontend.tensors.sizes import Atom, Dim, Size
-from relax_cse.ir import blocks
+from relax_cse.ir import ffi
 from relax_cse.ir.ffi import handle, op_name
 from relax_cse.support.errors import Impossible, Refusal
 
@@ -215,14 +215,14 @@ class Builder:
         runs = [(key, [*run]) for key, run in itertools.groupby(bindings, _is_dataflow)]
         if scope is self._top and self._epilogue:
             runs.append((False, self._epilogue))
-        needed, local = blocks.uses(result), {}
+        needed, local = ffi.variables(result), {}
         for is_dataflow, run in reversed(runs):
             for var in (each.var for each in run if is_dataflow):
                 if handle(var) not in needed:
                     local[handle(var)] = relax.DataflowVar(var.name, var.ty)
-            needed |= blocks.uses([each.value for each in run])
+            needed |= ffi.variables([each.value for each in run])
         made = [(relax.DataflowBlock if key else relax.BindingBlock)(run) for key, run in runs]
-        return self.tvm.normalize(blocks.substitute(relax.SeqExpr(made, result), local))
+        return self.tvm.normalize(ffi.substitute(relax.SeqExpr(made, result), local))
 
     def _declare(self, size: Dim, name: str) -> Any:
         self.scope.symbols[size] = var = tvm.ir.Var(name, INT64)

@@ -13,7 +13,7 @@ from tvm import relax, te, tirx
 from relax_cse.frontend.tensors import broadcasting, sizes
 from relax_cse.frontend.tensors.builder import INT64, current
 from relax_cse.frontend.tensors.sizes import Dim, Size
-from relax_cse.ir import blocks
+from relax_cse.ir import ffi
 from relax_cse.ir.ffi import collect, handle
 from relax_cse.support.errors import NeedsNumber, Refusal
 
@@ -232,7 +232,7 @@ def compute(name: str, shape: Sequence[Dim], element: Callable[..., Any], *opera
 
     def inner(value: Any) -> Any:
         if isinstance(value.ty, tvm.ir.PrimType):
-            return blocks.substitute(value, own)
+            return ffi.substitute(value, own)
         extents = [*map(inner, value.ty.shape.values)]
         return te.placeholder(extents, str(value.ty.dtype.dtype), "operand")
 

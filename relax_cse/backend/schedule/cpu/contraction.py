@@ -15,8 +15,7 @@ from relax_cse.backend.schedule.cpu import loops
 from relax_cse.backend.schedule.cpu.tiles import Tile, factors
 from relax_cse.backend.schedule.stages import Stage, mentions, volume
 from relax_cse.backend.targets import Registers
-from relax_cse.ir.blocks import substitute
-from relax_cse.ir.ffi import handle, op_name
+from relax_cse.ir.ffi import handle, op_name, substitute
 
 # With fewer panels than this, threads share the rows of a panel too.
 _PANELS = 4

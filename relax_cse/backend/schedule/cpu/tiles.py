@@ -8,8 +8,9 @@ from typing import Any
 import tvm
 from tvm import tirx
 
+from relax_cse.analysis.cost import NOMINAL_SIZE
 from relax_cse.backend.schedule.cpu.loops import lanes
-from relax_cse.backend.schedule.stages import TYPICAL_SIZE, Stage, mentions, size, volume
+from relax_cse.backend.schedule.stages import Stage, mentions, size, volume
 from relax_cse.backend.targets import Registers
 
 # Two multiply-add units with a latency of four cycles need this many independent sums.
@@ -153,5 +154,5 @@ def _waste(axis: Any, step: int) -> float:
         return 1
     extent = size(axis)
     if extent is None:
-        return 1 + (step - 1) / TYPICAL_SIZE
+        return 1 + (step - 1) / NOMINAL_SIZE
     return -(-extent // step) * step / extent

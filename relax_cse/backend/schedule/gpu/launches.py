@@ -10,8 +10,7 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
-from relax_cse.ir.blocks import substitute
-from relax_cse.ir.ffi import collect, handle
+from relax_cse.ir.ffi import collect, handle, substitute
 
 _LONGEST = 65535
 _SHORT_AXES = ("blockIdx.y", "blockIdx.z")

@@ -12,8 +12,7 @@ import sys
 from collections.abc import Callable
 from typing import TextIO
 
-from relax_cse.cli.errors import BAD_INPUT
-
+BAD_INPUT = 2
 _to_parent: TextIO | None = None
 
 
@@ -24,7 +23,7 @@ def announce(kind: str, text: str) -> None:
 
 
 def supervised(work: Callable[[], int]) -> int:
-    if not hasattr(os, "fork") or "tvm" in sys.modules:  # its threads would not survive a fork
+    if not hasattr(os, "fork"):
         return work()
     stops = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
     signal.pthread_sigmask(signal.SIG_BLOCK, stops)  # until each side is ready for them

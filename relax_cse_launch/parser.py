@@ -51,6 +51,10 @@ def make_parser() -> argparse.ArgumentParser:
 
     _add_pass_options(command("explain", "list what merges, and why each duplicate stays", "INPUT"))
 
+    bisect = command("bisect", "find the first rewrite that changes a result", "INPUT")
+    _add_rule_options(bisect)
+    _add_check_options(bisect)
+
     build = command("build", "optimise and compile to a shared library", "INPUT")
     build.add_argument("-o", "--output", help="the library, such as model.so")
     build.add_argument("--target", default="llvm", help="llvm (default), cuda, or a target as JSON")
@@ -72,6 +76,7 @@ def make_parser() -> argparse.ArgumentParser:
 
     command("inspect", "list the inputs and outputs of a model or a library", "FILE")
     command("passes", "list the passes")
+    command("rules", "list the rules")
     return parser
 
 
@@ -87,12 +92,22 @@ def _add_input_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--module", metavar="NAME", help="which module, if a script has several")
 
 
+_NAMES: dict[str, Any] = {"action": "extend", "metavar": "A,B"}
+
+
+def _add_rule_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--disable-pass", **_NAMES, type=_names, default=[], help="leave out these passes")
+    add("--disable-rule", **_NAMES, type=_names, default=[], help="leave out these rules")
+    add("--rules", action="append", default=[], metavar="FILE.py", help="apply its rules too")
+    add("--rewrite-limit", type=_whole_number, metavar="N", help="stop after so many rewrites")
+    add("--fast-math", action="store_true", help="allow float results to change")
+    add("--fuse", action="store_true", help="fuse elementwise ops into kernels")
+
+
 def _add_pass_options(parser: argparse.ArgumentParser) -> None:
-    names: dict[str, Any] = {"action": "extend", "type": _names, "metavar": "A,B"}
-    parser.add_argument("--passes", **names, help="run just these, once and in order")
-    parser.add_argument("--disable-pass", **names, default=[], help="leave these out")
-    parser.add_argument("--fast-math", action="store_true", help="allow float results to change")
-    parser.add_argument("--fuse", action="store_true", help="fuse elementwise ops into kernels")
+    parser.add_argument("--passes", **_NAMES, type=_names, help="run just these, once and in order")
+    _add_rule_options(parser)
     parser.add_argument("--dump-dir", metavar="DIR", help="write the program after each change")
     parser.add_argument("--html", metavar="FILE", help="write a report to open in a browser")
 
@@ -101,7 +116,9 @@ def _add_check_options(parser: argparse.ArgumentParser) -> None:
     for name, kind in ("rtol", "relative"), ("atol", "absolute"):
         parser.add_argument(f"--{name}", type=_tolerance, help=f"the {kind} tolerance for floats")
     parser.add_argument("--inputs", metavar="FILE.npz", help="real inputs to check on, by name")
-    parser.add_argument("--seed", type=_seed, default=0, help="for the inputs that are generated")
+    parser.add_argument(
+        "--seed", type=_whole_number, default=0, help="for the inputs that are generated"
+    )
 
 
 def _shape(text: str) -> tuple[str, tuple[int, ...]]:
@@ -113,7 +130,9 @@ def _shape(text: str) -> tuple[str, tuple[int, ...]]:
 
 def _names(text: str) -> list[str]:
     if not (names := text.replace(",", " ").split()):
-        raise argparse.ArgumentTypeError("no pass is named; `relax-cse passes` lists them")
+        raise argparse.ArgumentTypeError(
+            "nothing is named; see `relax-cse passes` and `relax-cse rules`"
+        )
     return names
 
 
@@ -126,7 +145,7 @@ def _tolerance(text: str) -> float:
     raise argparse.ArgumentTypeError(f"`{text}` is not a number from 0 up")
 
 
-def _seed(text: str) -> int:
+def _whole_number(text: str) -> int:
     if not text.isdecimal():
         raise argparse.ArgumentTypeError(f"`{text}` is not a whole number from 0 up")
     return int(text)

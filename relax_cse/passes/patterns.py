@@ -1,0 +1,93 @@
+"""The passes that are lists of rules."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import tvm
+
+from relax_cse.analysis.types import is_integer_tensor
+from relax_cse.ir.ffi import op_name
+from relax_cse.ops.facts import facts_of, ops_where
+from relax_cse.passes.references import drop_aliases
+from relax_cse.rewrite.driver import Recipe
+from relax_cse.rewrite.rule import Rule, checked, rule
+from relax_cse.rules import identities, layout, normalisation
+from relax_cse.rules.terms import Graph, like
+
+
+def ApplyRules(
+    rules: Iterable[Rule],
+    *,
+    fast_math: bool = False,
+    separate_outputs: bool = True,
+    exempt: Iterable[str] = (),
+) -> tvm.transform.Pass:
+    """A pass that applies your rules wherever that is safe, until none has anything to change.
+
+    Those that are marked as needing `fast_math` are left out without it.
+    """
+    return users_rules(rules).make(exempt, separate_outputs, fast_math)
+
+
+def users_rules(rules: Iterable[Rule]) -> Recipe:
+    return Recipe("ApplyRules", checked(rules), is_foreign=True)
+
+
+IDENTITIES = Recipe("EliminateIdentities", [*identities.RULES, drop_aliases])
+
+
+def EliminateIdentities(
+    *, fast_math: bool = False, separate_outputs: bool = True, exempt: Iterable[str] = ()
+) -> tvm.transform.Pass:
+    """A pass that removes aliases, and calls whose result is one of their operands.
+
+    With `fast_math`, it takes either zero to be neutral in sums of floats.
+    """
+    return IDENTITIES.make(exempt, separate_outputs, fast_math)
+
+
+LAYOUTS = Recipe("ElideLayouts", layout.RULES)
+
+
+def ElideLayouts(
+    *, separate_outputs: bool = True, exempt: Iterable[str] = ()
+) -> tvm.transform.Pass:
+    """A pass that makes one op of a chain of reshapes, permutes or broadcasts, or none at all."""
+    return LAYOUTS.make(exempt, separate_outputs)
+
+
+def order_operands(call: Any, graph: Graph) -> Any:
+    """y + x = x + y, if x is defined earlier or y is inline"""
+    facts, args = facts_of(op_name(call)), [*call.args]
+    if facts.mirror != op_name(call) or len(args) != 2:
+        return None
+    first, second = map(graph.context.position, args)
+    if second is None or (first is not None and first <= second):
+        return None
+    is_exact = not facts.mirror_needs_integers or is_integer_tensor(call.ty)
+    return like(call, *args[::-1]) if is_exact or graph.fast_math else None
+
+
+def operand_order() -> Recipe:
+    """`declare` may have added to the ops that commute."""
+    ops = {*ops_where(lambda facts: facts.mirror)} & {*tvm.ir.Op.list_op_names()}
+    return Recipe("OrderOperands", [rule(*ops)(order_operands)])
+
+
+def OrderOperands(*, fast_math: bool = False, exempt: Iterable[str] = ()) -> tvm.transform.Pass:
+    """A pass that puts the operand that is defined earlier first, and an inline constant last.
+
+    With `fast_math`, it also does so for `minimum` and `maximum` of floats.
+    """
+    return operand_order().make(exempt, fast_math=fast_math)
+
+
+LAYER_NORM = Recipe("RecognizeLayerNorm", normalisation.LAYER_NORM)
+
+
+def RecognizeLayerNorm(*, exempt: Iterable[str] = ()) -> tvm.transform.Pass:
+    """A pass that makes `(x - mean) / sqrt(variance + epsilon) * gamma + beta` one op.
+
+    That op rounds differently, so `Optimize` runs this pass only with `fast_math`.
+    """
+    return LAYER_NORM.make(exempt, fast_math=True)

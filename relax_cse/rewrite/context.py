@@ -1,0 +1,59 @@
+"""Where a rule is being tried, and what it has looked at there."""
+
+import itertools
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import tirx
+
+from relax_cse.ir import ffi
+from relax_cse.ir.graph import Node
+from relax_cse.ir.walk import in_same_function
+from relax_cse.ops.reasons import Obstacle
+from relax_cse.rewrite.conditions import Conditions
+from relax_cse.rewrite.draft import Draft
+from relax_cse.rewrite.rewriter import Rewriter
+
+
+class Context:
+    def __init__(self, rewriter: Rewriter) -> None:
+        self.rewriter = rewriter
+        self.effects = rewriter.effects
+        self.draft = Draft(rewriter.edits)
+        self.conditions = Conditions(self.draft, rewriter.effects)
+        self.site = rewriter.graph.root
+        self.seen: list[Node] = []  # the bindings that this attempt has looked into
+        self.hides_clobbered = False
+        self._kernels: dict[Any, tvm.ir.GlobalVar] = {}
+
+    def look_into(self, node: Node) -> Any:
+        """The value of an earlier binding, if a rule may see it."""
+        if node.pattern is not None or not in_same_function(node, self.site):
+            return None
+        if not self.rewriter.is_open(node) or (self.hides_clobbered and self.clobbered(node)):
+            return None
+        self.seen.append(node)
+        return self.draft.expr(node)
+
+    def clobbered(self, node: Node) -> Obstacle | None:
+        """A write after which `node` is no longer what its call would give at the site."""
+        values = node, *self.draft.edits.operands(node)
+        return next(
+            filter(None, (self.effects.clobbered(x, node, self.site) for x in values)), None
+        )
+
+    def position(self, expr: Any) -> int | None:
+        """Of the binding of a variable."""
+        return node.position if (node := self.draft.node(expr)) else None
+
+    def kernel(self, name: str, kernel: tirx.PrimFunc) -> tvm.ir.GlobalVar:
+        """A name by which to call `kernel`. It joins the module with the first call of it."""
+        program, key = self.rewriter.analysis.program, tvm_ffi.StructuralKey(kernel)
+        if key not in self._kernels:
+            taken = program.functions.keys() | program.new_kernels.keys()
+            names = (f"{name}{number or ''}" for number in itertools.count())
+            free = next(each for each in names if each not in taken)
+            program.new_kernels[free] = kernel
+            self._kernels[key] = ffi.typed(tvm.ir.GlobalVar(free), kernel.ty)
+        return self._kernels[key]

@@ -1,0 +1,70 @@
+"""A rule says what equals what. Whether it is safe to use that is not its concern."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import tvm
+
+from relax_cse.ir.graph import CALL, FIELD, IF, TUPLE, Node
+from relax_cse.support.arguments import flag
+
+# What stands for the name of an op, where a value is no call of one.
+_FORMS = {IF: "if", FIELD: "field", TUPLE: "tuple", CALL: "call"}
+
+
+def form(node: Node) -> str | None:
+    return node.op or _FORMS.get(node.kind)
+
+
+@dataclass(frozen=True, eq=False)
+class Rule:
+    """What `rule` makes of a function. One with no `ops` is a step over a whole module."""
+
+    name: str
+    equation: str
+    ops: frozenset[str]
+    fast_math: bool
+    function: Callable[..., Any]
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.function(*arguments)
+
+
+def rule(*ops: str, fast_math: bool = False) -> Callable[[Callable[..., Any]], Rule]:
+    """Make a rule of `function(call, graph)`, which returns what `call` equals, or None.
+
+    Args:
+        ops: The names of the ops whose calls it is shown.
+        fast_math: Whether it may change the bits of floats, and so must be asked for.
+    """
+    if not ops or not all(isinstance(op, str) for op in ops):
+        raise TypeError('a rule needs the names of ops, as in @rule("relax.abs")')
+    if unknown := sorted({*ops} - {*_FORMS.values()} - _known_ops()):
+        hint = f"; write `relax.{unknown[0]}`" * (f"relax.{unknown[0]}" in _known_ops())
+        raise ValueError(f"there is no op `{unknown[0]}`{hint}")
+    flag("fast_math", fast_math)
+    return functools.partial(_made, frozenset(ops), fast_math)
+
+
+def step(function: Callable[..., None]) -> Rule:
+    """A rule that is no pattern, such as merging duplicates. It is given the whole `Sweep`."""
+    return _made(frozenset(), False, function)
+
+
+def checked(given: Iterable[Rule]) -> list[Rule]:
+    rules = [*given] if isinstance(given, Iterable) else [None]
+    if not all(isinstance(each, Rule) for each in rules):
+        raise TypeError(f"rules must be a list of what @relax_cse.rule(...) makes, not {given!r}")
+    return rules
+
+
+def _made(ops: frozenset[str], fast_math: bool, function: Callable[..., Any]) -> Rule:
+    equation = " ".join((inspect.getdoc(function) or "").partition("\n\n")[0].split())
+    return Rule(getattr(function, "__name__", repr(function)), equation, ops, fast_math, function)
+
+
+def _known_ops() -> set[str]:
+    return {*map(str, tvm.ir.Op.list_op_names())}

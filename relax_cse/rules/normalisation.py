@@ -1,0 +1,118 @@
+"""Norms that are spelled out op by op."""
+
+from typing import Any
+
+import numpy as np
+from tvm import relax
+
+from relax_cse.ir.ffi import op_name
+from relax_cse.rewrite.rule import rule
+from relax_cse.rules.terms import (
+    Graph,
+    all_equal,
+    axes,
+    both_ways,
+    const,
+    has_shape_of,
+    like,
+    scalar,
+    sole,
+)
+
+ADD, MULTIPLY, DIVIDE = "relax.add", "relax.multiply", "relax.divide"
+MEAN = "relax.mean"
+_LAYER_NORM = "relax.nn.layer_norm"
+
+
+@rule(DIVIDE, MULTIPLY, fast_math=True)
+def layer_norm(call: Any, graph: Graph) -> Any:
+    """(x - mean(x)) / sqrt(variance(x) + epsilon) = layer_norm(x, 1, 0)"""
+    for top, spread, epsilon in _quotients(call, graph):
+        centred = graph.producer(top, "relax.subtract")
+        mean = None if centred is None else graph.producer(centred.args[1], MEAN)
+        if mean is None or not graph.same(x := centred.args[0], mean.args[0]):
+            continue
+        is_of_x = op_name(spread) == "relax.variance" and graph.same(spread.args[0], x)
+        over = _trailing_axes(graph, mean)
+        if (
+            over
+            and over == _trailing_axes(graph, spread)
+            and (is_of_x or _is_mean_square(graph, spread, top))
+        ):
+            weights = (
+                const(np.full(graph.shape(x)[over[0] :], fill), "float32") for fill in (1, 0)
+            )
+            return relax.op.nn.layer_norm(x, *weights, over, epsilon)
+    return None
+
+
+@rule(MULTIPLY, fast_math=True)
+def scale_of_norm(call: Any, graph: Graph) -> Any:
+    """layer_norm(x, 1, 0) * gamma = layer_norm(x, gamma, 0)"""
+    return _with_weight(call, graph, (_LAYER_NORM,), [1, 0])
+
+
+@rule(ADD, fast_math=True)
+def bias_of_norm(call: Any, graph: Graph) -> Any:
+    """layer_norm(x, gamma, 0) + beta = layer_norm(x, gamma, beta)"""
+    return _with_weight(call, graph, (_LAYER_NORM,), [0])
+
+
+def _with_weight(call: Any, graph: Graph, ops: tuple[str, ...], neutral: list[int]) -> Any:
+    """The norm, with the other operand for the first of its last weights, which are `neutral`."""
+    for result, weight in both_ways(call):
+        if (norm := sole(graph, result, *ops)) is None:
+            continue
+        args = [*norm.args]
+        is_free = [*map(graph.uniform, args[-len(neutral) :])] == neutral
+        is_used = getattr(norm.attrs, "center", True) and getattr(norm.attrs, "scale", True)
+        over = axes(graph, norm.attrs.axes, result)
+        is_last = over == [*range(len(graph.shape(result)))][-len(over) :]
+        if is_free and is_used and is_last and has_shape_of(graph, weight, args[1]):
+            args[-len(neutral)] = weight
+            return like(norm, *args)
+    return None
+
+
+def _quotients(call: Any, graph: Graph) -> list[tuple[Any, Any, float]]:
+    """Each way to read a float32 `call` as `top / sqrt(spread + epsilon)`."""
+    found = []
+    is_product = op_name(call) == MULTIPLY
+    for top, factor in both_ways(call) if is_product else [call.args]:
+        root = graph.producer(factor, "relax.rsqrt" if is_product else "relax.sqrt")
+        total = None if root is None else graph.producer(root.args[0], ADD)
+        for term, other in () if total is None else both_ways(total):
+            spread, epsilon = graph.producer(term, MEAN, "relax.variance"), scalar(graph, other)
+            if spread is not None and epsilon is not None and has_shape_of(graph, top, call):
+                found.append((top, spread, epsilon))
+    return found if found and graph.dtype(call) == "float32" else []
+
+
+def _is_mean_square(graph: Graph, mean: Any, x: Any) -> bool:
+    return op_name(mean) == MEAN and is_power(graph, mean.args[0], x, 2)
+
+
+def is_power(graph: Graph, expr: Any, x: Any, exponent: int) -> bool:
+    """Whether `expr` is `x` to that power, however it is spelled."""
+    if exponent == 1:
+        return graph.same(expr, x)
+    call = graph.producer(expr, "relax.square", "relax.power", MULTIPLY)
+    if call is None or not all_equal(graph.shape(call), graph.shape(x)):
+        return False
+    if op_name(call) == MULTIPLY:
+        pairs = both_ways(call)
+        return any(graph.same(a, x) and is_power(graph, b, x, exponent - 1) for a, b in pairs)
+    given = graph.uniform(call.args[1]) if op_name(call) == "relax.power" else 2
+    return given == exponent and graph.same(call.args[0], x)
+
+
+def _trailing_axes(graph: Graph, reduction: Any) -> list[int] | None:
+    """Those that are reduced, if they are the last ones, are static, and are kept as ones."""
+    shape = graph.shape(reduction.args[0])
+    over = sorted(axes(graph, reduction.attrs.axis, reduction.args[0]))
+    is_last = bool(over) and over == [*range(over[0], len(shape))]
+    is_static = all(type(shape[axis]) is int for axis in over)
+    return over if is_last and is_static and reduction.attrs.keepdims else None
+
+
+LAYER_NORM = [layer_norm, scale_of_norm, bias_of_norm]

@@ -1,0 +1,103 @@
+"""Short ways to compare sizes, and to take calls apart and put them together."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import relax, tirx
+
+from relax_cse.analysis import types
+from relax_cse.ir import ffi
+from relax_cse.rewrite.graph import NoMatch, RuleGraph
+
+Graph = RuleGraph
+Size = Any  # an integer, or an expression of symbols
+
+
+def equal(left: Size, right: Size) -> bool:
+    if type(left) is int or type(right) is int:
+        return type(left) is type(right) and bool(left == right)
+    return types.are_equal_sizes(left, right)
+
+
+def all_equal(left: Sequence[Size], right: Sequence[Size]) -> bool:
+    return len(left) == len(right) and all(map(equal, left, right))
+
+
+def has_shape_of(graph: Graph, expr: Any, other: Any) -> bool:
+    return all_equal(graph.shape(expr), graph.shape(other))
+
+
+def size(expr: Any) -> Size:
+    """An integer, if `expr` comes to one."""
+    if type(expr) not in (int, tirx.IntImm):
+        if not isinstance(expr, tvm.ir.Expr) or getattr(expr.ty, "dtype", None) != "int64":
+            raise NoMatch
+        expr = tvm.sym.Analyzer().simplify(expr)
+    return int(expr.value) if type(expr) is tirx.IntImm else expr
+
+
+def axes(graph: Graph, given: Any, x: Any) -> list[int]:
+    """Axes of `x`, counted from the front. None stands for all."""
+    rank = len(graph.shape(x))
+    if given is None:
+        return [*range(rank)]
+    listed = [*map(int, given)] if isinstance(given, Sequence) else [int(given)]
+    if not all(-rank <= axis < rank for axis in listed):
+        raise NoMatch
+    return [axis % rank for axis in listed]
+
+
+def order(graph: Graph, permute: Any) -> list[int]:
+    found = axes(graph, permute.attrs.axes, permute.args[0])
+    return found[::-1] if permute.attrs.axes is None else found
+
+
+def like(call: Any, *args: Any, **attributes: Any) -> Any:
+    """The same op on other operands, with any attributes changed."""
+    attrs = ffi.with_fields(call.attrs, **attributes) if attributes else call.attrs
+    return relax.Call(call.op, args, attrs)
+
+
+def of(op: str, *args: Any) -> Any:
+    return relax.Call(tvm.ir.Op.get(op), args)
+
+
+def reshaped(x: Any, shape: Sequence[Size]) -> Any:
+    """`relax.op.reshape` would read a size of 0 as "the operand's size here"."""
+    return of("relax.reshape", x, relax.ShapeExpr(shape))
+
+
+def permuted(x: Any, axes: Sequence[int]) -> Any:
+    return x if [*axes] == sorted(axes) else relax.op.permute_dims(x, [*axes])
+
+
+def const(value: Any, dtype: str) -> Any:
+    return relax.const(tvm.runtime.tensor(np.asarray(value, dtype, order="C")))
+
+
+def both_ways(call: Any) -> Iterator[tuple[Any, Any]]:
+    """The operands of a commutative op, in each order."""
+    left, right = ffi.items(call.args)
+    yield from ((left, right), (right, left))
+
+
+def sole(graph: Graph, expr: Any, *ops: str) -> Any:
+    """The producer of `expr`, if nothing else uses it, so that a rewrite does away with it."""
+    return graph.producer(expr, *ops) if graph.user_count(expr) == 1 else None
+
+
+def scalar(graph: Graph, expr: Any) -> Any:
+    """The value of a tensor that has one element, and so gives a result no size of its own."""
+    value = graph.uniform(expr)
+    return value if value is not None and all(equal(n, 1) for n in graph.shape(expr)) else None
+
+
+def is_inline_scalar(expr: Any) -> bool:
+    """Lowering writes one into the kernel and simplifies with it, which may change the bits."""
+    return type(expr) is tvm.ir.GenericConst and getattr(expr.ty, "ndim", None) == 0
+
+
+def is_integer(graph: Graph, expr: Any) -> bool:
+    return graph.dtype(expr).startswith(("int", "uint"))
