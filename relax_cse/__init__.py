@@ -15,12 +15,14 @@ from relax_cse.passes.dead_code import EliminateDeadCode
 from relax_cse.passes.definitions import MergeDefinitions
 from relax_cse.passes.folding import FoldConstants
 from relax_cse.passes.fusion import FuseEpilogues
+from relax_cse.passes.lifting import LiftTransformParams
 from relax_cse.passes.patterns import (
     ApplyRules,
     ElideLayouts,
     EliminateIdentities,
     OrderOperands,
     RecognizeLayerNorm,
+    Simplify,
 )
 from relax_cse.passes.share_work import ShareWork
 from relax_cse.pipeline.manager import PassManager
@@ -45,6 +47,7 @@ __all__ = [
     "EliminateIdentities",
     "FoldConstants",
     "FuseEpilogues",
+    "LiftTransformParams",
     "Limits",
     "MergeDefinitions",
     "Model",
@@ -57,6 +60,7 @@ __all__ = [
     "Report",
     "ReportCollector",
     "ShareWork",
+    "Simplify",
     "bisect",
     "build",
     "check_equivalent",

@@ -23,6 +23,18 @@ def callees_first(program: Program, roots: Iterable[str]) -> list[str]:
     return [name for name in order if name in program.functions]
 
 
+def named_indirectly(program: Program) -> set[str]:
+    """The functions with a use that no pass can change: by a string, or in a kernel."""
+    found = set()
+    for name in program.functions:
+        if name in program.graphs:
+            mentions = program.graphs[name].globals
+            found |= {name_of(each) for each in mentions if type(each.expr) is relax.ExternFunc}
+        else:
+            found |= {*_named_by(program, name)}
+    return found
+
+
 def _named_by(program: Program, name: str) -> list[str]:
     if (function := program.functions.get(name)) is None:
         return []

@@ -33,7 +33,7 @@ class Analysis:
         return Costs(self.effects.calls)
 
     def is_named_once(self, tensor: object) -> bool:
-        return self._mentions[handle(tensor)] == 1
+        return self._mentions[handle(tensor)] <= 1
 
     @functools.cached_property
     def _mentions(self) -> Counter[int]:

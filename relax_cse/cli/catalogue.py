@@ -26,8 +26,10 @@ OURS: dict[str, tuple[str, str]] = {
     "MergeDefinitions": ("always", "Merges equal private functions, kernels and constants"),
     "ShareWork": ("always", "Computes each value once, where that is a gain"),
     "RecognizeLayerNorm": ("--fast-math", "Makes one op of a spelled-out layer norm"),
+    "Simplify": ("always", "Simplifies branches, slices, layouts, algebra and functions"),
     "FuseEpilogues": ("--fuse", "Fuses elementwise ops into the op before them"),
     "EliminateCommonSubexpr": ("--passes", "Merges duplicates, in place of TVM's pass"),
+    "LiftTransformParams": ("--passes", "Moves work on weights into a function that runs once"),
     "ApplyRules": ("--rules", "Applies your own rules"),
     "Optimize": ("--passes", "The whole default pipeline"),
 }

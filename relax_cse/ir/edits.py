@@ -19,6 +19,7 @@ class Rewrite(NamedTuple):
     operands: Sequence[Node]
     build: Callable[..., Any]
     bodies: Sequence[Body] = ()
+    ty: Any = None  # if the variable is to have another, which its users must expect
 
     @classmethod
     def to(cls, value: Any) -> "Rewrite":
@@ -40,10 +41,11 @@ class Edits:
         self.promoted: dict[Node, str] = {}  # block-local variables to output, and by what name
         self.hoisted: dict[Node, Node] = {}  # bindings, and the `if` that each moves ahead of
         self.symbols: dict[int, Any] = {}  # by handle, the symbol to name in its place
+        self.signature: tuple[list[Any], Any] | None = None  # new parameters and result type
         self.new_users_by_type: dict[int, list[Node]] = {}
 
     def __bool__(self) -> bool:
-        return bool(self.nodes() or self.symbols)
+        return bool(self.nodes() or self.symbols or self.signature)
 
     def nodes(self) -> set[Node]:
         changed = self.replacements, self.rewrites, self.values
@@ -54,9 +56,6 @@ class Edits:
         old = [step for step in self.graph.steps[start:] if type(step) is Node]
         new = self.inserted
         return [each for node in old for each in (*new.get(node, ()), node)] if new else old
-
-    def is_replaced(self, node: Node) -> bool:
-        return node in self.replacements or node in self.rewrites or node in self.values
 
     def bodies(self, node: Node) -> Sequence[Body]:
         """Those that `node` holds once the edits are made."""

@@ -5,8 +5,8 @@ global functions behind them.
 """
 
 import functools
-from collections.abc import Callable, Container, Iterator, Mapping
-from itertools import repeat
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from itertools import groupby, repeat
 from typing import Any
 
 import tvm
@@ -78,6 +78,12 @@ def branches(choice: Any) -> list[Any]:
 
 def bindings(body: Any) -> list[Any]:
     return [binding for block in items(body.blocks) for binding in items(block.bindings)]
+
+
+def blocks_of(bindings: Iterable[tuple[Any, Any]]) -> list[Any]:
+    """From bindings, each after the class of block that it belongs in."""
+    runs = groupby(bindings, lambda pair: pair[0])
+    return [cls([binding for _, binding in run]) for cls, run in runs]
 
 
 def whole_of(field: Any) -> Any:

@@ -102,8 +102,8 @@ class Program:
         if not functions and not without:
             return self.mod
         mod = self.mod.clone()
-        for var, function in functions.items():
-            mod.update_func(var, function)
         for name in without:
             del mod[name]
+        for var, function in functions.items():
+            mod.update_func(var, function)
         return mod

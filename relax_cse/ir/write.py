@@ -44,9 +44,11 @@ class _Writer:
         edits, graph = self._edits, self._edits.graph
         edited = edits.nodes()
         for literal, rewrite in edits.rewrites.items():
-            if literal.binding is None:
+            if literal.binding is None and literal.kind is LITERAL:
                 self._exprs[literal] = rewrite.build(literal.ty)
                 self._changed.add(literal)
+        if edits.signature:
+            edited.add(graph.root)
         start = 0 if edits.symbols else min(node.position for node in edited)
         for node in edits.in_order(start):
             if node in edited:
@@ -82,10 +84,10 @@ class _Writer:
         if type(value) is relax.SeqExpr:
             self._ahead[node] = [_Run(type(each), items(each.bindings)) for each in value.blocks]
             value = value.body
-        if value.same_as(node.var):  # the spliced blocks define it
+        if node.binding is not None and value.same_as(node.var):  # the spliced blocks define it
             self._bind(node, None)
         else:
-            self._bind_value(node, value)
+            self._bind_value(node, value, rewrite.ty)
 
     def _merge(self, node: Node, replacement: Node) -> None:
         value = self._name(replacement)
@@ -110,19 +112,18 @@ class _Writer:
             return
         value = self._edits.values.get(node, node)
         expr = self._expr(value, [*map(self._name, used)], [*map(self._body, node.bodies)])
+        self._bind_value(node, expr)
+
+    def _bind_value(self, node: Node, expr: Any, ty: Any = None) -> None:
         if node.binding is None:
             self._exprs[node] = expr
             self._changed.add(node)
             self._touched.add(node.scope.body)
-        else:
-            self._bind_value(node, expr)
-
-    def _bind_value(self, node: Node, expr: Any) -> None:
-        if (pattern := node.pattern) is not None:
+        elif (pattern := node.pattern) is not None:
             var, span = self._variable(node), node.binding.span
             self._bind(node, relax.MatchCast(var, expr, self._substitute(pattern), span))
         else:
-            self._bind(node, ffi.make_binding(self._variable(node), expr, node.binding.span))
+            self._bind(node, ffi.make_binding(self._variable(node, ty), expr, node.binding.span))
 
     def _bind(self, node: Node, binding: Any) -> None:
         self._bindings[node] = binding
@@ -145,6 +146,9 @@ class _Writer:
             return self._typed(ffi.make_if(operands[0], *bodies, old.span), old)
         if kind is FUNCTION:
             bare = ffi.make_sequence(bodies[0].blocks, bodies[0].body, bodies[0].span)
+            if self._edits.signature and node is self._edits.graph.root:
+                params, ty = self._edits.signature
+                return ffi.function_like(old, params, bare, ty, ty)
             return ffi.function_like(old, old.params, bare, bodies[0].ty, old.ret_ty)
         return self._substitute(old) if kind is LITERAL else operands[0]
 

@@ -63,6 +63,8 @@ class Facts:
     keeps_integers: bool = False  # f(x) is x, if that is an integer
     keeps_equals: bool = False  # f(x, x) is x
     keeps_same_shape: bool = False  # f(x, ...) is x, if it has the shape of x
+    broadcasts: bool = True  # if it is elementwise, its operands do so as NumPy's do
+    mixes_rows: bool = False  # it keeps the shape, and mixes elements only along its axes
     fill: int | None = None  # the value of every element of the result
     spreads: int | None = None  # every element of the result is one of this argument's
 

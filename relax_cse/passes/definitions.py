@@ -9,10 +9,10 @@ import tvm_ffi
 from tvm import relax
 
 from relax_cse.analysis import constants
-from relax_cse.analysis.call_graph import callees_first, name_of
+from relax_cse.analysis.call_graph import callees_first, name_of, named_indirectly
 from relax_cse.analysis.large_types import with_large_types
 from relax_cse.ir.edits import Edits, Rewrite
-from relax_cse.ir.ffi import collect, handle
+from relax_cse.ir.ffi import handle
 from relax_cse.ir.graph import Graph, Node
 from relax_cse.ir.program import is_public
 from relax_cse.ir.write import write
@@ -63,18 +63,8 @@ def _candidates(sweep: Sweep) -> set[str]:
     }
     counts = Counter(sizes.values())
     found = {name for name, size in sizes.items() if counts[size] > 1} - sweep.analysis.exempt
-    for name, function in program.functions.items() if found else ():
-        if name in program.graphs:
-            graph = program.graphs[name]
-            by_string = (each for each in graph.globals if type(each.expr) is relax.ExternFunc)
-            found -= {*map(name_of, by_string)}
-            if name in found and not _is_comparable(graph, sweep):
-                found.remove(name)
-        elif type(function) is relax.ExternFunc:
-            found.discard(str(function.global_symbol))
-        else:
-            found -= {str(var.name_hint) for var in collect(function, tvm.ir.GlobalVar)}
-    return found
+    found -= named_indirectly(program) if found else set()
+    return {n for n in found if n not in program.graphs or _is_comparable(program.graphs[n], sweep)}
 
 
 def _is_comparable(graph: Graph, sweep: Sweep) -> bool:

@@ -1,6 +1,6 @@
-"""Moves work that both branches of an `if` do ahead of it."""
+"""Moves work ahead of an `if`, so that it is done once."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
 
 from relax_cse.analysis import types
 from relax_cse.analysis.effects.effects import is_recomputed
@@ -13,19 +13,31 @@ from relax_cse.ops.facts import lookup
 from relax_cse.rewrite.rewriter import Rewriter, Sweep
 from relax_cse.rewrite.rule import step
 
+_MAX_PARTNERS = 8  # that are remembered of one value, which keeps the cost linear
+
 
 @step
 def hoist(sweep: Sweep) -> None:
     """Moves work that both branches of an `if` do ahead of it"""
     for rewriter in sweep.rewriters.values():
-        owners = {
-            body.scope: node
-            for node in rewriter.graph.nodes
-            if node.kind is IF and node.binding is not None and not node.scope.sealed
-            for body in node.bodies
-        }
-        if owners:
+        if owners := _branches(rewriter):
             _Hoister(rewriter, owners).run()
+
+
+@step
+def anticipate(sweep: Sweep) -> None:
+    """Moves work that always follows an `if` ahead of it, if a branch does that work too"""
+    for rewriter in sweep.rewriters.values():
+        if owners := _branches(rewriter):
+            _Anticipator(rewriter, owners).run()
+
+
+def _branches(rewriter: Rewriter) -> dict[Scope, Node]:
+    return {
+        scope: node
+        for scope, node in rewriter.graph.owners.items()
+        if node.kind is IF and node.binding is not None and not node.scope.sealed
+    }
 
 
 class _Hoister:
@@ -77,8 +89,13 @@ class _Hoister:
             self._paired[node] = self._paired[partner] = owner
 
     def _can_move(self, node: Node, branch: Scope) -> bool:
-        rewriter, effects = self._rewriter, self._rewriter.effects
-        owner = self._owners[branch]
+        guard = self._guards.get(branch)
+        is_guarded = guard is not None and guard.position < node.position
+        is_written = self._rewriter.effects.written_in_branch(node, branch)
+        return not is_written and self._can_precede(node, self._owners[branch], is_guarded)
+
+    def _can_precede(self, node: Node, owner: Node, is_guarded: bool) -> bool:
+        rewriter = self._rewriter
         if node.kind is FUNCTION or node.pattern is not None or is_recomputed(node):
             return False
         if (
@@ -88,17 +105,18 @@ class _Hoister:
         ):
             return False
         if any(
-            owner.start <= each.position < owner.position and self._paired.get(each) is not owner
+            owner.start <= each.position
+            and self._paired.get(each) is not owner
+            and each.position < node.start
             for each in self._inputs(node)
         ):
             return False
-        guard = self._guards.get(branch)
         # A guard may define a symbol that the node names, or be what keeps it from faulting.
-        if guard is not None and guard.position < node.position and not self._is_harmless(node):
+        if is_guarded and not self._is_harmless(node):
             return False
         if not self._names_only_outer_symbols(node, owner) or self._would_become_view(node):
             return False
-        return not effects.result_written(node) and not effects.written_in_branch(node, branch)
+        return not rewriter.effects.result_written(node)
 
     def _would_become_view(self, node: Node) -> bool:
         """A copy in a branch may be a view outside it, which an output must not turn into."""
@@ -125,7 +143,10 @@ class _Hoister:
             for var in mentions.of(inner):
                 bound = graph.variables.get(var)
                 definers = [bound] if bound else graph.definers.get(var, [])
-                if any(owner.start <= each.position < owner.position for each in definers):
+                if any(
+                    owner.start <= each.position <= max(owner.position, node.position)
+                    for each in definers
+                ):
                     return False
         return True
 
@@ -177,6 +198,52 @@ class _Hoister:
                 )
             ):
                 edits.promoted[partner] = partner.var.name
+
+
+class _Anticipator(_Hoister):
+    """Partial redundancy. What moves ran on every path already, so no path gains work or a fault.
+
+    Ahead of the `if`, it is available to the duplicate within, which then merges as any other.
+    """
+
+    def run(self) -> None:
+        rewriter, edits = self._rewriter, self._rewriter.edits
+        members: defaultdict[Node, deque[Node]] = defaultdict(lambda: deque(maxlen=_MAX_PARTNERS))
+        for node in rewriter.graph.nodes:
+            leader, body = self._classes.add(node), node.scope.body
+            if node.binding is None:
+                continue
+            for partner in members.get(leader, ()):
+                if (owner := self._sibling_around(partner, body)) and self._is_free(
+                    node, partner, owner
+                ):
+                    self._values.equate(node, partner)
+                    self._pairs[owner][partner] = node
+                    self._paired[node] = owner
+                    break
+            if body in self._owners and not node.bodies:
+                members[leader].append(node)
+            if rewriter.analysis.liveness.must_run(node):
+                self._guards[body] = node  # here, the latest
+        for owner, pairs in self._pairs.items():
+            for node in self._worthwhile(pairs).values():
+                if rewriter.admit(node):
+                    edits.hoisted[node] = owner
+        self._promote()
+
+    def _sibling_around(self, node: Node, body: Scope) -> Node | None:
+        """The `if` of `body` that holds `node`."""
+        while (owner := self._owners.get(node.scope.body)) and owner.scope.body is not body:
+            node = owner
+        return owner
+
+    def _is_free(self, node: Node, partner: Node, owner: Node) -> bool:
+        effects, guard = self._rewriter.effects, self._guards.get(node.scope.body)
+        if partner in self._pairs[owner] or effects.result_written(partner):
+            return False
+        is_guarded = guard is not None and guard.position >= owner.position
+        is_written = effects.written_in_branch(node, owner.bodies[0].scope)
+        return not is_written and self._can_precede(node, owner, is_guarded)
 
 
 def _naming(node: Node, users: dict[Node, list[Node]]) -> list[Node]:

@@ -8,10 +8,26 @@ import tvm
 from relax_cse.analysis.types import is_integer_tensor
 from relax_cse.ir.ffi import op_name
 from relax_cse.ops.facts import facts_of, ops_where
+from relax_cse.passes.branches import join_branches
+from relax_cse.passes.functions import inline_function, prune_signatures
+from relax_cse.passes.parallel_matmuls import merge_matmuls
 from relax_cse.passes.references import drop_aliases
 from relax_cse.rewrite.driver import Recipe
 from relax_cse.rewrite.rule import Rule, checked, rule
-from relax_cse.rules import identities, layout, normalisation
+from relax_cse.rules import (
+    activations,
+    algebra,
+    attention,
+    control_flow,
+    identities,
+    layout,
+    logic,
+    normalisation,
+    shrinking,
+    sinking,
+    slicing,
+    weights,
+)
 from relax_cse.rules.terms import Graph, like
 
 
@@ -54,6 +70,37 @@ def ElideLayouts(
 ) -> tvm.transform.Pass:
     """A pass that makes one op of a chain of reshapes, permutes or broadcasts, or none at all."""
     return LAYOUTS.make(exempt, separate_outputs)
+
+
+SIMPLIFY = Recipe(
+    "Simplify",
+    [
+        *control_flow.RULES,
+        *slicing.RULES,
+        *shrinking.RULES,
+        *sinking.RULES,
+        *logic.RULES,
+        *normalisation.RMS_NORM,
+        *activations.RULES,
+        *attention.RULES,
+        *algebra.RULES,
+        *weights.RULES,
+        inline_function,
+        join_branches,
+        prune_signatures,
+        merge_matmuls,
+    ],
+)
+
+
+def Simplify(
+    *, fast_math: bool = False, separate_outputs: bool = True, exempt: Iterable[str] = ()
+) -> tvm.transform.Pass:
+    """A pass that does less work for the same bits: in branches, slices, layouts and algebra.
+
+    With `fast_math`, it also folds constants into weights, and makes one op of a known formula.
+    """
+    return SIMPLIFY.make(exempt, separate_outputs, fast_math)
 
 
 def order_operands(call: Any, graph: Graph) -> Any:

@@ -17,7 +17,7 @@ from relax_cse.ir.symbols import may_occur_in_types
 from relax_cse.ir.walk import in_scope, is_reusable_as_output
 from relax_cse.ops.reasons import Obstacle, Reason
 from relax_cse.passes.cse import Eliminator
-from relax_cse.passes.hoisting import hoist
+from relax_cse.passes.hoisting import anticipate, hoist
 from relax_cse.rewrite.driver import Recipe
 from relax_cse.rewrite.rewriter import Rewriter, Sweep
 from relax_cse.rewrite.rule import step
@@ -44,7 +44,7 @@ def merge_duplicates(sweep: Sweep) -> None:
         _weigh(rewriter)
 
 
-SHARING = Recipe("ShareWork", [merge_duplicates, hoist])
+SHARING = Recipe("ShareWork", [merge_duplicates, hoist, anticipate])
 
 
 class _BoldEliminator(Eliminator):

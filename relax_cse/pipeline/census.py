@@ -3,6 +3,7 @@
 from collections import Counter
 from typing import NamedTuple
 
+from relax_cse.analysis import parameters
 from relax_cse.analysis.cost import size_in_bytes
 from relax_cse.analysis.module import Analysis
 from relax_cse.ir.ffi import handle
@@ -40,13 +41,12 @@ def calls(program: Program) -> dict[str, int]:
 
 
 def unused_parameters(program: Program) -> list[tuple[str, str, int]]:
-    """The function, name and size of each. One that only defines a symbol is unused too."""
-    found = []
-    for name, graph in sorted(program.graphs.items()):
-        for param in graph.root.bodies[0].params:
-            if param not in graph.users:
-                found.append((name, str(param.var.name), size_in_bytes(param.ty)))
-    return found
+    """The function, name and size of each."""
+    return [
+        (name, str(param.var.name), size_in_bytes(param.ty))
+        for name, graph in sorted(program.graphs.items())
+        for param in parameters.unused(graph)
+    ]
 
 
 class Cost(NamedTuple):

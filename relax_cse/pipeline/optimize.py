@@ -39,6 +39,7 @@ def recipes(fold: Recipe, rules: Iterable[Rule] = ()) -> list[Recipe]:
         SHARING,
         *[own] * bool(own.rules),
         patterns.LAYER_NORM,
+        patterns.SIMPLIFY,
         FUSION,
     ]
 

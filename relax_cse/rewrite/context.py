@@ -43,6 +43,22 @@ class Context:
             filter(None, (self.effects.clobbered(x, node, self.site) for x in values)), None
         )
 
+    def value(self, node: Node) -> Node:
+        """What `node` is now, through aliases and `if`s that are down to one branch."""
+        draft = self.draft
+        while (node := draft.definition(node)) in draft.results:
+            node = draft.results[node]
+        return draft.value(node)
+
+    def tensor(self, expr: Any) -> Any:
+        """The constant that `expr` is, unless that may be written."""
+        if node := self.draft.node(expr):
+            value = self.value(node)
+            expr = value.expr if value.is_tensor_constant else None
+        if type(expr) is not tvm.ir.GenericConst or not isinstance(expr.value, tvm.runtime.Tensor):
+            return None
+        return None if self.effects.is_written_constant(expr.value) else expr.value
+
     def position(self, expr: Any) -> int | None:
         """Of the binding of a variable."""
         return node.position if (node := self.draft.node(expr)) else None

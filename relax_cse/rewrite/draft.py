@@ -9,6 +9,7 @@ from relax_cse.ir import ffi
 from relax_cse.ir.edits import Edits
 from relax_cse.ir.ffi import handle
 from relax_cse.ir.graph import CALL, FIELD, IF, PARAM, TUPLE, Node
+from relax_cse.rewrite.rule import form
 
 
 class Draft:
@@ -49,6 +50,13 @@ class Draft:
             )
             self._exprs[value] = value.expr if is_same else _respelled(value, names)
         return self._exprs[value]
+
+    def operand_forms(self, node: Node) -> set[str | None]:
+        """The ops that make the operands of `node`, and the fields of those that are tuples."""
+        values = [self.value(self.definition(each)) for each in self.value(node).operands]
+        for whole in [each for each in values if each.kind is TUPLE]:
+            values += [self.value(self.definition(each)) for each in whole.operands]
+        return {*map(form, values)}
 
     def users(self, node: Node) -> dict[Node, None]:
         """An ordered set, in which an inline tuple stands for the call that it is given to."""

@@ -52,7 +52,7 @@ class Walk:
             for op in rule.ops:
                 self._rules[op].append(rule)
         self.context = Context(rewriter)
-        self._graph = RuleGraph(self.context)
+        self.graph = RuleGraph(self.context)
         self._replacer = Replacer(self.context)
 
     def run(self) -> None:
@@ -84,7 +84,11 @@ class Walk:
         """The nodes that have come of the first rule to apply. Of refusals, the first is kept."""
         context, rewriter = self.context, self._rewriter
         rules = self._rules.get(form(context.draft.value(node)))
-        if not rules or node.origin or not rewriter.is_open(node):
+        if not rules or node.origin:
+            return None
+        operands = context.draft.operand_forms(node)
+        rules = [rule for rule in rules if not rule.of or not rule.of.isdisjoint(operands)]
+        if not rules or not rewriter.is_open(node):
             return None
         context.site, expr, refusal = node, context.draft.expr(node), None
         for rule in rules:
@@ -104,7 +108,7 @@ class Walk:
     def _try(self, rule: Rule, node: Node, expr: Any) -> Any:
         self.context.seen.clear()
         try:
-            result = rule.function(expr, self._graph)
+            result = rule.function(expr, self.graph)
             self._rewriter.rule = rule.name
             return None if result is None else self._replacer.replace(node, result)
         except NoMatch:

@@ -4,14 +4,13 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-import tvm
 from tvm import relax, tirx
 
 from relax_cse.analysis import constants, types, uniform
 from relax_cse.analysis.effects.effects import is_recomputed
 from relax_cse.ir import ffi
 from relax_cse.ir.ffi import handle
-from relax_cse.ir.graph import IF, Node
+from relax_cse.ir.graph import IF, LITERAL
 from relax_cse.ir.walk import in_scope
 from relax_cse.rewrite.context import Context
 from relax_cse.rewrite.rule import form
@@ -42,7 +41,7 @@ class RuleGraph:
             return None
         node = self._draft.definition(operand)
         value = self._draft.value(node)
-        if (form(value) not in ops if ops else value.op is None) or value.kind is IF:
+        if (form(value) not in ops if ops else value.op is None) or value.kind in (IF, LITERAL):
             return None
         if node is not operand and not types.are_identical(node.ty, operand.ty):
             return None
@@ -81,17 +80,21 @@ class RuleGraph:
 
     def constant(self, expr: Any) -> Any:
         """The NumPy array that `expr` always holds, which must not be changed, or None."""
-        tensor = self._tensor(expr)
+        tensor = self.context.tensor(expr)
         return None if tensor is None else constants.as_array(tensor)
 
     def uniform(self, expr: Any) -> Any:
         """The number that every element of `expr` is here, or None."""
         if (node := self._draft.node(expr)) is None:
-            if (tensor := self._tensor(expr)) is not None:
+            if (tensor := self.context.tensor(expr)) is not None:
                 return uniform.of_tensor(tensor)
             return expr.value if type(expr) is tirx.IntImm else None
         known = self.context.conditions.truth(node, self.context.site)
-        return uniform.uniform_value(node, self._effects, self._value) if known is None else known
+        return (
+            uniform.uniform_value(node, self._effects, self.context.value)
+            if known is None
+            else known
+        )
 
     def shape(self, expr: Any) -> list[Any]:
         """Its sizes, as integers or symbolic expressions. If they are unknown, the rule ends."""
@@ -107,17 +110,3 @@ class RuleGraph:
         if not (dtype := types.dtype_of(expr.ty)):
             raise NoMatch
         return dtype
-
-    def _value(self, node: Node) -> Node:
-        draft = self._draft
-        while (node := draft.definition(node)) in draft.results:
-            node = draft.results[node]
-        return draft.value(node)
-
-    def _tensor(self, expr: Any) -> Any:
-        if node := self._draft.node(expr):
-            value = self._value(node)
-            expr = value.expr if value.is_tensor_constant else None
-        if type(expr) is not tvm.ir.GenericConst or not isinstance(expr.value, tvm.runtime.Tensor):
-            return None
-        return None if self._effects.is_written_constant(expr.value) else expr.value

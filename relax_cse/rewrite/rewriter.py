@@ -121,7 +121,7 @@ class Sweep:
             name: Rewriter(graph, analysis, options, rule)
             for name, graph in sorted(self.program.graphs.items())
         }
-        self.functions: dict[tvm.ir.GlobalVar, Any] = {}  # to add or replace
+        self.retyped: dict[str, tvm.ir.GlobalVar] = {}  # the functions with new signatures
         self.removed: set[str] = set()
         self.notes = notes  # what the step has learnt in earlier sweeps of this run
         self._verdicts: dict[str, list[Verdict]] = {}  # on whole functions
@@ -140,15 +140,18 @@ class Sweep:
             yield name, rewriter.verdicts
 
     def finish(self) -> tvm.IRModule:
-        functions = dict(self.functions)
+        functions: dict[tvm.ir.GlobalVar, Any] = {}
         for name, rewriter in self.rewriters.items():
             edits = rewriter.edits
             if edits and name not in self.removed:
                 self._drop_orphans(edits)
                 functions |= rewriter.kernels
-                functions[self.program.mod.get_global_var(name)] = write(edits)
+                var = (
+                    self.retyped[name] if edits.signature else self.program.mod.get_global_var(name)
+                )
+                functions[var] = write(edits)
             edits.rewrites.clear()  # a builder may refer to its rewriter, which makes a cycle
-        return self.program.with_functions(functions, self.removed)
+        return self.program.with_functions(functions, {*self.removed, *self.retyped})
 
     def _drop_orphans(self, edits: Edits) -> None:
         """A pass clears up what it has made unused, and leaves what was unused before."""

@@ -8,11 +8,11 @@ from typing import Any
 
 import tvm
 
-from relax_cse.ir.graph import CALL, FIELD, IF, TUPLE, Node
+from relax_cse.ir.graph import CALL, FIELD, IF, LITERAL, TUPLE, Node
 from relax_cse.support.arguments import flag
 
 # What stands for the name of an op, where a value is no call of one.
-_FORMS = {IF: "if", FIELD: "field", TUPLE: "tuple", CALL: "call"}
+_FORMS = {IF: "if", FIELD: "field", TUPLE: "tuple", CALL: "call", LITERAL: "literal"}
 
 
 def form(node: Node) -> str | None:
@@ -26,6 +26,7 @@ class Rule:
     name: str
     equation: str
     ops: frozenset[str]
+    of: frozenset[str]
     fast_math: bool
     function: Callable[..., Any]
 
@@ -33,25 +34,29 @@ class Rule:
         return self.function(*arguments)
 
 
-def rule(*ops: str, fast_math: bool = False) -> Callable[[Callable[..., Any]], Rule]:
+def rule(
+    *ops: str, of: str | Iterable[str] = (), fast_math: bool = False
+) -> Callable[[Callable[..., Any]], Rule]:
     """Make a rule of `function(call, graph)`, which returns what `call` equals, or None.
 
     Args:
         ops: The names of the ops whose calls it is shown.
+        of: Show it only those with an operand that one of these ops makes, which saves time.
         fast_math: Whether it may change the bits of floats, and so must be asked for.
     """
     if not ops or not all(isinstance(op, str) for op in ops):
         raise TypeError('a rule needs the names of ops, as in @rule("relax.abs")')
-    if unknown := sorted({*ops} - {*_FORMS.values()} - _known_ops()):
+    inner = frozenset([of] if isinstance(of, str) else of)
+    if unknown := sorted({*ops, *inner} - {*_FORMS.values()} - _known_ops()):
         hint = f"; write `relax.{unknown[0]}`" * (f"relax.{unknown[0]}" in _known_ops())
         raise ValueError(f"there is no op `{unknown[0]}`{hint}")
     flag("fast_math", fast_math)
-    return functools.partial(_made, frozenset(ops), fast_math)
+    return functools.partial(_made, frozenset(ops), inner, fast_math)
 
 
-def step(function: Callable[..., None]) -> Rule:
+def step(function: Callable[..., None], fast_math: bool = False) -> Rule:
     """A rule that is no pattern, such as merging duplicates. It is given the whole `Sweep`."""
-    return _made(frozenset(), False, function)
+    return _made(frozenset(), frozenset(), fast_math, function)
 
 
 def checked(given: Iterable[Rule]) -> list[Rule]:
@@ -61,9 +66,13 @@ def checked(given: Iterable[Rule]) -> list[Rule]:
     return rules
 
 
-def _made(ops: frozenset[str], fast_math: bool, function: Callable[..., Any]) -> Rule:
+def _made(
+    ops: frozenset[str], of: frozenset[str], fast_math: bool, function: Callable[..., Any]
+) -> Rule:
     equation = " ".join((inspect.getdoc(function) or "").partition("\n\n")[0].split())
-    return Rule(getattr(function, "__name__", repr(function)), equation, ops, fast_math, function)
+    return Rule(
+        getattr(function, "__name__", repr(function)), equation, ops, of, fast_math, function
+    )
 
 
 def _known_ops() -> set[str]:

@@ -9,8 +9,19 @@ from relax_cse.analysis.types import is_integer_tensor
 from relax_cse.ir.ffi import op_name
 from relax_cse.ops.facts import facts_of, ops_where
 from relax_cse.rewrite.rule import rule
-from relax_cse.rules.terms import Graph, axes, equal, has_shape_of, is_inline_scalar, order, size
+from relax_cse.rules.terms import (
+    UNIFORM,
+    Graph,
+    axes,
+    equal,
+    has_shape_of,
+    is_inline_scalar,
+    order,
+    size,
+)
 
+_INVOLUTIONS = ops_where(lambda facts: facts.is_involution)
+_IDEMPOTENT = ops_where(lambda facts: facts.is_idempotent)
 # For each dtype, those that hold every one of its values.
 WIDER = {
     "bool": "int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64",
@@ -78,7 +89,7 @@ def idle_cast(call: Any, graph: Graph) -> Any:
     return x if graph.dtype(x) == wanted else None
 
 
-@rule(*ops_where(lambda facts: facts.is_involution))
+@rule(*_INVOLUTIONS, of=_INVOLUTIONS)
 def involution(call: Any, graph: Graph) -> Any:
     """-(-x) = x"""
     inner = graph.producer(call.args[0], op_name(call))
@@ -91,7 +102,7 @@ def rounded_integer(call: Any, _: Graph) -> Any:
     return call.args[0] if is_integer_tensor(call.ty) else None
 
 
-@rule(*ops_where(lambda facts: facts.is_idempotent))
+@rule(*_IDEMPOTENT, of=_IDEMPOTENT)
 def idempotent(call: Any, graph: Graph) -> Any:
     """relu(relu(x)) = relu(x)"""
     return None if graph.producer(call.args[0], op_name(call)) is None else call.args[0]
@@ -112,7 +123,7 @@ def one_outcome(call: Any, graph: Graph) -> Any:
     return chosen if truth is not None and has_shape_of(graph, chosen, call) else None
 
 
-@rule(*ops_where(lambda facts: facts.neutral))
+@rule(*ops_where(lambda facts: facts.neutral), of=UNIFORM)
 def neutral_operand(call: Any, graph: Graph) -> Any:
     """x * 1 = x + -0.0 = x"""
     neutral, positions = facts_of(op_name(call)).neutral or (0, ())

@@ -14,7 +14,7 @@ PERMUTE, BROADCAST = "relax.permute_dims", "relax.broadcast_to"
 RESHAPES = ops_where(lambda facts: facts.work is Work.RESHAPE)
 
 
-@rule(PERMUTE)
+@rule(PERMUTE, of=PERMUTE)
 def join_permutes(call: Any, graph: Graph) -> Any:
     """permute(permute(x, p), q) = permute(x, p[q])"""
     if (inner := _link(graph, call, PERMUTE)) is None:
@@ -22,7 +22,7 @@ def join_permutes(call: Any, graph: Graph) -> Any:
     return permuted(inner.args[0], [order(graph, inner)[axis] for axis in order(graph, call)])
 
 
-@rule(*RESHAPES, PERMUTE)
+@rule(*RESHAPES, PERMUTE, of=[*RESHAPES, PERMUTE])
 def join_reshapes(call: Any, graph: Graph) -> Any:
     """reshape(reshape(x, s), t) = reshape(x, t)"""
     inner = _link(graph, call, *RESHAPES, PERMUTE)
@@ -33,7 +33,7 @@ def join_reshapes(call: Any, graph: Graph) -> Any:
     return reshape(graph, x, graph.shape(x), new, must_fuse=is_fused)
 
 
-@rule(BROADCAST)
+@rule(BROADCAST, of=BROADCAST)
 def join_broadcasts(call: Any, graph: Graph) -> Any:
     """broadcast(broadcast(x, s), t) = broadcast(x, t)"""
     if (inner := _link(graph, call, BROADCAST)) is None:

@@ -21,10 +21,11 @@ from relax_cse.rules.terms import (
 
 ADD, MULTIPLY, DIVIDE = "relax.add", "relax.multiply", "relax.divide"
 MEAN = "relax.mean"
-_LAYER_NORM = "relax.nn.layer_norm"
+_LAYER_NORM, _RMS_NORM = "relax.nn.layer_norm", "relax.nn.rms_norm"
+_ROOTS = "relax.sqrt", "relax.rsqrt", DIVIDE
 
 
-@rule(DIVIDE, MULTIPLY, fast_math=True)
+@rule(DIVIDE, MULTIPLY, of=_ROOTS, fast_math=True)
 def layer_norm(call: Any, graph: Graph) -> Any:
     """(x - mean(x)) / sqrt(variance(x) + epsilon) = layer_norm(x, 1, 0)"""
     for top, spread, epsilon in _quotients(call, graph):
@@ -46,22 +47,41 @@ def layer_norm(call: Any, graph: Graph) -> Any:
     return None
 
 
-@rule(MULTIPLY, fast_math=True)
+@rule(MULTIPLY, of=_LAYER_NORM, fast_math=True)
 def scale_of_norm(call: Any, graph: Graph) -> Any:
     """layer_norm(x, 1, 0) * gamma = layer_norm(x, gamma, 0)"""
-    return _with_weight(call, graph, (_LAYER_NORM,), [1, 0])
+    return _with_weight(call, graph, _LAYER_NORM, [1, 0])
 
 
-@rule(ADD, fast_math=True)
+@rule(ADD, of=_LAYER_NORM, fast_math=True)
 def bias_of_norm(call: Any, graph: Graph) -> Any:
     """layer_norm(x, gamma, 0) + beta = layer_norm(x, gamma, beta)"""
-    return _with_weight(call, graph, (_LAYER_NORM,), [0])
+    return _with_weight(call, graph, _LAYER_NORM, [0])
 
 
-def _with_weight(call: Any, graph: Graph, ops: tuple[str, ...], neutral: list[int]) -> Any:
+@rule(DIVIDE, MULTIPLY, of=_ROOTS, fast_math=True)
+def rms_norm(call: Any, graph: Graph) -> Any:
+    """x / sqrt(mean(x * x) + epsilon) = rms_norm(x, 1)"""
+    for x, spread, epsilon in _quotients(call, graph):
+        centred = graph.producer(x, "relax.subtract")
+        if centred is not None and graph.producer(centred.args[1], MEAN) is not None:
+            continue  # which is left to `layer_norm`
+        if (over := _trailing_axes(graph, spread)) and _is_mean_square(graph, spread, x):
+            ones = const(np.ones(graph.shape(x)[over[0] :]), "float32")
+            return relax.op.nn.rms_norm(x, ones, over, epsilon)
+    return None
+
+
+@rule(MULTIPLY, of=_RMS_NORM, fast_math=True)
+def scale_of_rms_norm(call: Any, graph: Graph) -> Any:
+    """rms_norm(x, 1) * gamma = rms_norm(x, gamma)"""
+    return _with_weight(call, graph, _RMS_NORM, [1])
+
+
+def _with_weight(call: Any, graph: Graph, op: str, neutral: list[int]) -> Any:
     """The norm, with the other operand for the first of its last weights, which are `neutral`."""
     for result, weight in both_ways(call):
-        if (norm := sole(graph, result, *ops)) is None:
+        if (norm := sole(graph, result, op)) is None:
             continue
         args = [*norm.args]
         is_free = [*map(graph.uniform, args[-len(neutral) :])] == neutral
@@ -80,6 +100,9 @@ def _quotients(call: Any, graph: Graph) -> list[tuple[Any, Any, float]]:
     is_product = op_name(call) == MULTIPLY
     for top, factor in both_ways(call) if is_product else [call.args]:
         root = graph.producer(factor, "relax.rsqrt" if is_product else "relax.sqrt")
+        if is_product and (inverse := graph.producer(factor, DIVIDE)) is not None:
+            is_inverse = scalar(graph, inverse.args[0]) == 1
+            root = graph.producer(inverse.args[1], "relax.sqrt") if is_inverse else None
         total = None if root is None else graph.producer(root.args[0], ADD)
         for term, other in () if total is None else both_ways(total):
             spread, epsilon = graph.producer(term, MEAN, "relax.variance"), scalar(graph, other)
@@ -116,3 +139,4 @@ def _trailing_axes(graph: Graph, reduction: Any) -> list[int] | None:
 
 
 LAYER_NORM = [layer_norm, scale_of_norm, bias_of_norm]
+RMS_NORM = [rms_norm, scale_of_rms_norm]

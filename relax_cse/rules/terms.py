@@ -9,10 +9,19 @@ from tvm import relax, tirx
 
 from relax_cse.analysis import types
 from relax_cse.ir import ffi
+from relax_cse.ops.facts import Work, facts_of, ops_where
 from relax_cse.rewrite.graph import NoMatch, RuleGraph
 
 Graph = RuleGraph
 Size = Any  # an integer, or an expression of symbols
+
+# Those that go element by element, with operands that broadcast as NumPy's do.
+ELEMENTWISE = ops_where(lambda facts: facts.work is Work.ELEMENTWISE and facts.broadcasts)
+REDUCTIONS = ops_where(lambda facts: facts.work is Work.REDUCE and facts.axes and facts.axes.is_set)
+# Those that keep the shape, and mix elements only along the axes that they name.
+ROW_OPS = ops_where(lambda facts: facts.mixes_rows)
+# What may hold one value throughout.
+UNIFORM = ["literal", *ops_where(lambda facts: facts.spreads is not None or facts.fill is not None)]
 
 
 def equal(left: Size, right: Size) -> bool:
@@ -23,6 +32,20 @@ def equal(left: Size, right: Size) -> bool:
 
 def all_equal(left: Sequence[Size], right: Sequence[Size]) -> bool:
     return len(left) == len(right) and all(map(equal, left, right))
+
+
+def at_most(graph: Graph, left: Size, right: Size) -> bool:
+    if type(left) is type(right) is int:
+        return bool(left <= right)
+    analyzer, excess = tvm.sym.Analyzer(), left - right
+    for var in ffi.collect(excess, tvm.ir.Var):
+        if graph.context.position(var) is None:  # a size, as opposed to any scalar
+            analyzer.update(var, tvm.sym.ConstIntBound(0, 2**62), True)
+    return bool(analyzer.can_prove(excess <= 0))
+
+
+def are_ones(sizes: Sequence[Size]) -> bool:
+    return all(equal(each, 1) for each in sizes)
 
 
 def has_shape_of(graph: Graph, expr: Any, other: Any) -> bool:
@@ -47,6 +70,21 @@ def axes(graph: Graph, given: Any, x: Any) -> list[int]:
     if not all(-rank <= axis < rank for axis in listed):
         raise NoMatch
     return [axis % rank for axis in listed]
+
+
+def own_axes(graph: Graph, call: Any) -> list[int]:
+    """Those that a reduction or a row op works along."""
+    return axes(graph, getattr(call.attrs, _axis_field(call)), call.args[0])
+
+
+def along(call: Any, args: Sequence[Any], new: Sequence[int]) -> Any:
+    """A reduction or a row op, along other axes."""
+    is_one = isinstance(getattr(call.attrs, _axis_field(call)), int)
+    return like(call, *args, **{_axis_field(call): new[0] if is_one else [*new]})
+
+
+def _axis_field(call: Any) -> str:
+    return facts.field if (facts := facts_of(ffi.op_name(call)).axes) else "axis"
 
 
 def order(graph: Graph, permute: Any) -> list[int]:
@@ -77,6 +115,11 @@ def const(value: Any, dtype: str) -> Any:
     return relax.const(tvm.runtime.tensor(np.asarray(value, dtype, order="C")))
 
 
+def filled(graph: Graph, call: Any, value: Any) -> Any:
+    """One value, in the shape and dtype of `call`."""
+    return relax.op.full(relax.ShapeExpr(graph.shape(call)), const(value, graph.dtype(call)))
+
+
 def both_ways(call: Any) -> Iterator[tuple[Any, Any]]:
     """The operands of a commutative op, in each order."""
     left, right = ffi.items(call.args)
@@ -91,7 +134,7 @@ def sole(graph: Graph, expr: Any, *ops: str) -> Any:
 def scalar(graph: Graph, expr: Any) -> Any:
     """The value of a tensor that has one element, and so gives a result no size of its own."""
     value = graph.uniform(expr)
-    return value if value is not None and all(equal(n, 1) for n in graph.shape(expr)) else None
+    return value if value is not None and are_ones(graph.shape(expr)) else None
 
 
 def is_inline_scalar(expr: Any) -> bool:

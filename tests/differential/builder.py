@@ -74,6 +74,7 @@ class Builder:
         self.visible = set()
         self.bound = []  # every value, in order
         self.depth = 0
+        self.has_effects = False  # whether a move may add a write of its own
         self.is_impure = False  # of the function under construction
         self._values = {}  # by variable
         self._body = _Body()

@@ -1,12 +1,8 @@
 """Which features a program has, and which rules fire on it."""
 
-import itertools
-
 import numpy as np
 import tvm
 from tvm import relax
-
-from tests.differential.listing import listing
 
 _CHAINS = {
     "reshape chain": {"reshape", "flatten", "expand_dims", "squeeze"},
@@ -86,50 +82,8 @@ def _kind_of_callee(entry):
 
 
 def rules(subject, name, result, decisions):
-    """What the pass called `name` did, told from its decisions and from the module that it left."""
-    found = {f"refusal, {each.reason.name}" for each in decisions if not each.merged}
-    if result.same_as(subject.mod):
-        return found
-    if name.startswith("Optimize"):
-        return {*found, name}
-    before, after = subject.bindings, listing(result)
-    merged = [
-        before[each.variable] for each in decisions if each.merged and each.variable in before
-    ]
-    kept = [(old, after[variable]) for variable, old in before.items() if variable in after]
-    gone = {old.label for variable, old in before.items() if variable not in after}
-    is_smaller = len(result.functions) < len(subject.mod.functions)
-    details = {
-        "EliminateCommonSubexpr": (_BY_LABEL.get(each.label, "op") for each in merged),
-        "EliminateIdentities": [*(each.label for each in merged), *gone & {"alias", "match_cast"}],
-        "ElideLayouts": itertools.chain(["round trip"] * bool(merged), map(_joined, kept)),
-        "ShareWork": map(_shared, kept),
-        "EliminateDeadCode": ["functions"] * is_smaller,
-        "MergeDefinitions": ["functions" if is_smaller else "constants"],
-    }.get(name, ())
-    return {*found, name, *(f"{name}, {each}" for each in details if each)}
-
-
-def _joined(pair):
-    old, new = pair
-    layouts = {"broadcast_to"}.union(*_CHAINS.values())
-    is_layout = old.label in layouts and new.label in layouts
-    return (
-        f"to {new.label}"
-        if is_layout and not old.value.args[0].same_as(new.value.args[0])
-        else None
-    )
-
-
-def _shared(pair):
-    old, new = pair
-    if len(new.owners) < len(old.owners):
-        return "out of branches"
-    if type(new.binding.var) is not type(old.binding.var):
-        return "across blocks"
-    if new.label != old.label and new.label in ("maximum", "logical_or"):
-        return "copy of an output"
-    is_renamed = new.label == old.label == "match_cast" and not new.binding.ty.same_as(
-        old.binding.ty
-    )
-    return "symbols" if is_renamed else None
+    """What the pass called `name` did."""
+    found = {
+        f"rule {each.rule}" if each.merged else f"refusal, {each.reason.name}" for each in decisions
+    }
+    return found if result.same_as(subject.mod) else {*found, name}

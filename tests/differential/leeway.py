@@ -23,16 +23,24 @@ def shape(_one, _other):
 
 
 class FastMath:
-    """It may flip the sign of a zero, and swap the operands of `maximum` and `minimum`."""
+    """It may flip the sign of a zero, and swap the operands of `maximum` and `minimum`.
+
+    Where it regroups, it also rounds otherwise, and takes all values to be finite.
+    """
 
     def __init__(self):
-        self.agree = value
+        self.agree, self.if_regrouped = value, tolerance
 
     def __call__(self, name, _function, operands):
+        floats = [x for x in operands if isinstance(x, np.ndarray) and x.dtype.kind == "f"]
+        is_steep = name in ("divide", "sqrt") and floats and not (abs(floats[-1]) > 0.01).all()
+        jumps = floats and name in _JUMPS and name not in ("divide", "sqrt")
+        if is_steep or jumps or not all((abs(each) < 1000).all() for each in floats):
+            self.if_regrouped = shape
         if (name == "divide" and not operands[1].all()) or (
             name in ("maximum", "minimum") and any((each != each).any() for each in operands)
         ):
-            self.agree = shape
+            self.agree = self.if_regrouped = shape
 
 
 class Schedules:

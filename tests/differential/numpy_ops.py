@@ -1,6 +1,7 @@
 """What each op computes, in the order of arithmetic that TVM's plain loops have."""
 
 import functools
+import math
 
 import numpy as np
 
@@ -25,10 +26,41 @@ def _layer_norm(x, gamma, beta, axes, epsilon, **_):
     )
 
 
-def _slice(x, axes, begin, end, **_):
+def _slice(x, axes, begin, end, steps=None, **_):
     index = [slice(None)] * x.ndim
-    index[axes[0]] = slice(begin[0], end[0])
+    for at, axis in enumerate(axes):
+        index[axis] = slice(begin[at], end[at], steps and steps[at])
     return x[tuple(index)]
+
+
+def _matmul(a, b, **_):
+    return _sum(a[..., None] * b[..., None, :, :], [-2])
+
+
+def _conv1d(x, w, padding, **_):
+    windows = np.lib.stride_tricks.sliding_window_view(
+        np.pad(x, [(0, 0), (0, 0), padding]), w.shape[2], 2
+    )
+    return _sum(windows[:, None] * w[:, :, None], [2, 4])
+
+
+def _batch_norm(x, gamma, beta, mean, variance, axis, epsilon, **_):
+    normal = (np.moveaxis(x, axis, -1) - mean) / np.sqrt(variance + np.float32(epsilon))
+    return np.moveaxis(normal * gamma + beta, -1, axis), mean, variance
+
+
+def _softmax(x, axis):
+    powers = np.exp(x - x.max(axis, keepdims=True))
+    return powers / _sum(powers, [axis], True)
+
+
+def _attention(q, k, v, bias=0, *, scale, **_):
+    scores = _matmul(q.transpose(0, 2, 1, 3), k.transpose(0, 2, 3, 1)) * np.float32(scale) + bias
+    return _matmul(_softmax(scores, -1), v.transpose(0, 2, 1, 3)).transpose(0, 2, 1, 3)
+
+
+def _erf(x):
+    return np.vectorize(math.erf, [x.dtype])(x)
 
 
 def _rounding(function):
@@ -55,7 +87,22 @@ OPS = {
     "sum": _sum,
     "mean": _mean,
     "nn.layer_norm": _layer_norm,
-    "matmul": lambda a, b, **_: _sum(a[:, :, None] * b, [1]),
+    "matmul": _matmul,
+    "nn.conv1d": _conv1d,
+    "max": np.max,  # of integers only
+    "min": np.min,
+    "flip": np.flip,
+    "arange": lambda start, end, step, dtype: np.arange(start, end, step, dtype),
+    # Like `sin`, these are only in programs that are not built.
+    "erf": _erf,
+    "nn.gelu": lambda x: x * (1 + _erf(x / np.float32(2**0.5))) / 2,
+    "nn.softmax": _softmax,
+    "nn.attention": _attention,
+    "nn.attention_bias": _attention,
+    "nn.batch_norm": _batch_norm,
+    "nn.rms_norm": lambda x, weight, axes, epsilon: (
+        x / np.sqrt(_mean(x * x, axes, True) + np.float32(epsilon)) * weight
+    ),
     "zeros": lambda shape, dtype: np.zeros(shape, dtype),
     "ones": lambda shape, dtype: np.ones(shape, dtype),
     "full": lambda shape, value, **_: np.full(shape, value),
@@ -69,7 +116,9 @@ OPS = {
     "concat": lambda parts, axis: np.concatenate(parts, axis),
     "tile": lambda x, repeats: np.tile(x, repeats),
     "repeat": lambda x, repeats, axis: np.repeat(x, repeats, axis),
-    "nn.pad": lambda x, pad_width, **_: np.pad(x, np.reshape(pad_width, (-1, 2))),
+    "nn.pad": lambda x, pad_width, pad_value, **_: np.pad(
+        x, np.reshape(pad_width, (-1, 2)), constant_values=pad_value
+    ),
     "take": lambda x, indices, axis, **_: np.take(x, indices, axis),
     "split": lambda x, indices_or_sections, axis: tuple(np.split(x, indices_or_sections, axis)),
 }

@@ -110,8 +110,8 @@ def kernel(b, dice):
     b.emit(dice, relax.call_tir(_kernel_for(b, "twice", x), [x.var], x.ty))
 
 
-def write(b, dice):
-    is_bare = dice.chance(0.2)
+def write(b, dice, may_leave_block=True):
+    is_bare = dice.chance(0.2) and may_leave_block
     b.set_dataflow(b.in_dataflow and not is_bare)
     x = b.pick(dice, is_number)
     bump = _kernel_for(b, "bump", x)

@@ -14,18 +14,29 @@ from hypothesis import strategies as st
 from tvm import relax
 from tvm.relax import op
 
-from tests.differential import other_moves, tensor_moves
+from tests.differential import other_moves, rule_moves, tensor_moves
 from tests.differential.builder import Builder, Dice, Impossible, typed
 from tests.differential.other_moves import is_flag, is_tuple
 
 _PURE = """unary*3 binary*5 repeat*12 dataflow*4 compare neutral*2 convert reduce matmul layout*3
     resize gather constant*2 layer_norm alias pack unpack cast*2 shape kernel branch*3 closure
     callee*2 call*3 recursion"""
+_RULES = """cut*6 shrink*3 sink*6 logic*5 arithmetic*5 flag*3 branch*5 repeat*6 dataflow*3 unary binary
+    callee*2 call*2 closure alias cast"""
 KINDS = {
+    "rules": _RULES,
+    "rules and effects": f"{_RULES} write*5 view packed show kill",
+    "formulas": "formula*8 layer_norm arithmetic*2 repeat*2 dataflow*2 branch closure write*2",
     "pure": _PURE,
     "effects": f"{_PURE} write*9 view*2 packed*3 show*2 kill*3",
     "dataflow": "smooth*6 repeat*6 layout*2 neutral reduce matmul alias pack unpack constant",
     "smooth": "smooth*6 repeat*4 matmul alias",  # one block, that ends in a scalar
+}
+_MOVES = {
+    name: move
+    for file in (tensor_moves, other_moves, rule_moves)
+    for name, move in vars(file).items()
+    if getattr(move, "__module__", "") == file.__name__
 }
 _SMALL = [2, 3, 1, 4, None, None]  # None is a symbol
 AWKWARD = [7, 17, 1, 33, 65, 16, 2, None, None]
@@ -42,7 +53,7 @@ class Plan(NamedTuple):
     steps: list
 
 
-def plans(kinds=("pure", "effects", "effects"), sizes=_SMALL):
+def plans(kinds=("pure", "effects", "effects", "rules", "rules and effects"), sizes=_SMALL):
     choices = st.binary(min_size=12, max_size=12)
 
     def of_kind(kind):
@@ -87,6 +98,7 @@ class _Writer:
         types = [([], "bool")] * 2 + [(shape, other), (shape[1:], "float32")]
         types = types * (plan.kind != "smooth") + [(shape, "float32")] * 2
         params = [b.param(relax.TensorType(*each)) for each in types]
+        b.has_effects = "write" in KINDS[plan.kind]
         b.set_dataflow(plan.kind in ("smooth", "dataflow") or dice.chance(0.5))
         self._play(plan.steps)
         result = self._loss() if plan.kind == "smooth" else self._outputs(dice)
@@ -121,8 +133,8 @@ class _Writer:
                     if b.depth < _MAX_DEPTH:
                         own += [steps.popleft() for _ in range(min(length, len(steps)))]
                         getattr(self, f"_{name}")(dice, own[1:])
-                elif move := getattr(tensor_moves, name, None) or getattr(other_moves, name, None):
-                    move(b, dice)
+                elif name in _MOVES:
+                    _MOVES[name](b, dice)
                 else:
                     getattr(self, f"_{name}")(dice)
             if name != "repeat" and len(b.bound) > start:

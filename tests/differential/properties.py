@@ -7,10 +7,16 @@ import tvm_ffi
 from tvm import relax
 
 import relax_cse
-from tests.differential import leeway
+from tests.differential import careless_rules, leeway
 from tests.differential.listing import listing
 from tests.differential.oracle import Oracle, evaluate
 from tests.differential.outcome import TRIALS, arguments, difference, same_bits
+
+
+def _cut_short(mod):
+    limit = tvm_ffi.structural_hash(mod) % 12
+    return relax_cse.Optimize(evaluator=evaluate, rewrite_limit=limit)(mod)
+
 
 CSE = "EliminateCommonSubexpr"
 # Each pass, and the share of the programs that it runs on alone, as one in so many. Fusing is dear,
@@ -26,6 +32,9 @@ PASSES = {
     "MergeDefinitions": (relax_cse.MergeDefinitions(), 4),
     "ShareWork": (relax_cse.ShareWork(), 2),
     "RecognizeLayerNorm": (relax_cse.RecognizeLayerNorm(), 4),
+    "Simplify": (relax_cse.Simplify(), 4),
+    "ApplyRules": (relax_cse.ApplyRules(careless_rules.RULES), 2),
+    "Optimize(limit)": (_cut_short, 8),
     "FuseEpilogues": (relax_cse.FuseEpilogues(), 64),
     f"{CSE}(call_only)": (relax_cse.EliminateCommonSubexpr(call_only=True), 16),
     "Optimize(fast_math)": (relax_cse.Optimize(evaluator=evaluate, fast_math=True), 32),
@@ -36,6 +45,7 @@ PASSES = {
     "Optimize(fuse)": (relax_cse.Optimize(evaluator=evaluate, fuse=True), 128),
 }
 _FAST_MATH = {"RecognizeLayerNorm", "Optimize(fast_math)"}
+_REGROUPING = {rule.name for rule in relax_cse.list_rules()["relax_cse.Simplify"] if rule.fast_math}
 _MAY_SHARE_OUTPUTS = {CSE, f"{CSE}(call_only)", "Optimize(shared outputs)"}
 
 
@@ -62,8 +72,10 @@ class Subject:
                 relax.analysis.well_formed(result)
                 self._check_interface(result)
                 self._check_captures(result)
-                self.check_behaviour(name, result)
-                assert transform(result).same_as(result), "a second run changed the module"
+                self.check_behaviour(name, result, decisions)
+                assert transform is _cut_short or transform(result).same_as(result), (
+                    "a second run changed the module"
+                )
             if name == CSE:
                 self._check_against_tvm(result, decisions)
         except Exception as error:
@@ -97,10 +109,15 @@ class Subject:
     def _captures(self):
         return _captures(self.bindings)
 
-    def check_behaviour(self, name, result):
+    def check_behaviour(self, name, result, decisions=()):
         """Results, arguments, effects and failing checks are all events, and keep their order."""
+        is_regrouped = any(each.merged and each.rule in _REGROUPING for each in decisions)
         for old, new, watch in zip(self.outcomes, self._run(result), self._watches, strict=True):
-            agree = watch.agree if name in _FAST_MATH else same_bits
+            agree = (
+                (watch.if_regrouped if is_regrouped else watch.agree)
+                if name in _FAST_MATH
+                else same_bits
+            )
             assert (found := difference(old, new, agree)) is None, found
             if name not in _MAY_SHARE_OUTPUTS:
                 assert new.shared <= old.shared, f"{new.shared - old.shared} now share storage"

@@ -29,6 +29,7 @@ def _interpreted(plan, mod, culprits):
     notes = {f"feature: {name}" for name in census.features(subject)}
     lots = random.Random(repr(plan))
     drawn = [name for name, (_, rarity) in properties.PASSES.items() if not lots.randrange(rarity)]
+    drawn += ["Optimize(fast_math)"] * (plan.kind == "formulas")
     for name in culprits[:1] or drawn:
         try:
             fired = census.rules(subject, name, *subject.check(name))
@@ -59,6 +60,7 @@ class Suite(NamedTuple):
     batch: int  # and how many in one search
 
 
+_EVERY_KIND = ("pure", "effects", "rules", "rules and effects") * 2 + ("effects", "formulas")
 SUITES = {
     "built": Suite(plans(), _built, 500, 25),
     "awkward": Suite(plans(("pure", "effects", "dataflow"), AWKWARD), _built, 300, 25),
@@ -66,7 +68,7 @@ SUITES = {
     "fusing": Suite(plans(("dataflow", "effects")), _staged("fusing"), 40, 10),
     "inplace": Suite(plans(("dataflow", "effects")), _staged("inplace"), 100, 25),
     "gradient": Suite(plans(("smooth",)), _staged("gradient"), 50, 25),
-    "interpreted": Suite(plans(), _interpreted, 50_000, 500),
+    "interpreted": Suite(plans(_EVERY_KIND), _interpreted, 50_000, 500),
 }
 
 

@@ -30,7 +30,7 @@ class Liveness:
         return self._program.graph_of(node).bottom_up(node, self._checks_within, self._any_may_fail)
 
     def _may_fail(self, node: Node) -> bool:
-        return self._checks(node) or has_opaque_scalar(node) or self._callee(node) in self._checking
+        return self.checks(node) or has_opaque_scalar(node) or self._callee(node) in self._checking
 
     def _any_may_fail(self, _owner: Node, children: list[Node]) -> bool:
         return any(
@@ -60,9 +60,7 @@ class Liveness:
     def _is_needed(self, node: Node, edits: Edits, live: set[Node]) -> bool:
         if node.scope.sealed:
             return True
-        is_replaced = node in edits.replacements or (
-            node.pattern is None and edits.is_replaced(node)
-        )
+        is_replaced = node in edits.replacements
         named = [handle(node.var)] if may_occur_in_types(node) else []
         if node.pattern is not None and not is_replaced:
             named += edits.graph.defined_symbols.get(node, [])
@@ -70,7 +68,7 @@ class Liveness:
             return True
         return not is_replaced and self.must_run(node)
 
-    def _checks(self, node: Node) -> bool:
+    def checks(self, node: Node) -> bool:
         """Whether `node` itself makes a check that could fail, leaving aside the bodies it runs."""
         if (pattern := node.pattern) is not None:
             given = node.operands[0].ty if node.kind is CAST else node.expr.ty
@@ -105,7 +103,7 @@ class Liveness:
         for function in self._effects.called:
             for node in self._program.graph_of(function).run_by(function):
                 callers[self._callee(node)].append(function)
-                if self._checks(node):
+                if self.checks(node):
                     pending.append(function)
         found = set()
         while pending:

@@ -8,7 +8,7 @@ from relax_cse.analysis.effects.aliases import Sharing
 from relax_cse.analysis.effects.calls import Calls, Effect, Place, Root
 from relax_cse.analysis.effects.summaries import summarise
 from relax_cse.analysis.effects.write_log import Write, WriteLog
-from relax_cse.ir.graph import CALL, FUNCTION, PARAM, Graph, Node, Scope
+from relax_cse.ir.graph import CALL, FIELD, FUNCTION, PARAM, Graph, Node, Scope
 from relax_cse.ir.program import Program
 
 
@@ -50,6 +50,8 @@ class ModuleWrites:
             given = self._calls.invocation(call).args[0]
             cache = self._caches[call] = self._caches.get(given.definition, given.definition)
             # A view that the host passes in beside its cache shows rows that are filled already.
+            while cache.kind is FIELD:
+                cache = cache.operands[0].definition
             if cache.kind is PARAM and function not in self._sharing.called:
                 return [[Root.HIDDEN if place is given else place] for place in effect.writes]
         return [[place] for place in effect.writes]

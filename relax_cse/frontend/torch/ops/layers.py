@@ -76,7 +76,9 @@ def _attention(
         scores += where(mask, 0, cast(-math.inf, q.dtype)) if is_flags else mask.astype(q.dtype)
     weights = layers.softmax(scores, -1)
     if mask is not None:  # a row that sees nothing gives zeros
-        weights = where(equal(reductions.amax(scores, [-1], True), -math.inf), 0, weights)
+        is_hidden = equal(scores, -math.inf).astype("int8")
+        is_blind = reductions.amin(is_hidden, [-1], True).astype("bool")
+        weights = where(is_blind, 0, weights)
     if dropout:
         weights = layers.dropout(weights, cast(dropout, "float32"))[0]
     return matmul(weights, v).astype(query.dtype)
