@@ -5,6 +5,7 @@ import contextvars
 import functools
 from collections import Counter
 from collections.abc import Iterator
+from typing import Any
 
 import tvm
 
@@ -13,11 +14,15 @@ from relax_cse.analysis.effects.effects import Effects
 from relax_cse.analysis.effects.liveness import Liveness
 from relax_cse.ir.ffi import handle
 from relax_cse.ir.program import Program, functions_of
+from relax_cse.ir.type_graph import Known
 
 
 class Analysis:
-    def __init__(self, program: Program, exempt: frozenset[str]) -> None:
+    def __init__(
+        self, program: Program, exempt: frozenset[str], last: "Analysis | None" = None
+    ) -> None:
         self.program = program
+        self.shapes: Known[list[Any]] = last.shapes if last else {}  # of types, which passes keep
         self.exempt = exempt
 
     @functools.cached_property
@@ -71,7 +76,7 @@ def analyse(mod: tvm.IRModule, exempt: frozenset[str] | None = None) -> Analysis
     if last and last.exempt == exempt and last.program.mod.same_as(mod) and last.describes(mod):
         return last
     earlier = last.program.graphs.values() if last else ()
-    analysis = Analysis(Program(mod, exempt, earlier), exempt)
+    analysis = Analysis(Program(mod, exempt, earlier), exempt, last)
     if latest is not None:
         latest[:] = [analysis]
     return analysis

@@ -85,6 +85,8 @@ class Edits:
         if node in self.replacements:
             return [self.replacements[node]]
         used = (self.rewrites.get(node) or self.values.get(node, node)).operands
+        if self.replacements.keys().isdisjoint(used):
+            return [*used]
         return [self.operand(operand, node) for operand in used]
 
     def can_replace_in_types(self, duplicate: Node, replacement: Node) -> bool:

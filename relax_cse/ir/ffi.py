@@ -33,6 +33,7 @@ set_type = _brief("relax.UpdateType")  # only for a node that has none yet
 
 # An object's address. It identifies the object only while the object is alive.
 handle: Callable[[Any], int] = tvm_ffi.Object.__chandle__
+_OP_NAMES: dict[int, str] = {}  # by handle. An op lives as long as the process does.
 
 
 def items(array: Any) -> list[Any]:
@@ -64,7 +65,9 @@ def type_leaves(ty: Any, whole: Container[int] = ()) -> Iterator[Any]:
 def op_name(expr: Any) -> str:
     """The name of the op that `expr` calls, or "" if it is no call of an op."""
     op: Any = getattr(expr, "op", None)
-    return str(op.name) if type(op) is tvm.ir.Op else ""
+    if type(op) is not tvm.ir.Op:
+        return ""
+    return _OP_NAMES.get(handle(op)) or _OP_NAMES.setdefault(handle(op), str(op.name))
 
 
 def call_of(op: str, attrs: Any = None, span: Any = None) -> Callable[..., Any]:

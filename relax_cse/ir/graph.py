@@ -45,6 +45,7 @@ PARAM, LITERAL, ALIAS, TUPLE, FIELD, CAST, CALL, IF, FUNCTION, RESULT = Kind
 
 # These compute nothing: they name, group or check values that exist already.
 REFERENCES = frozenset({LITERAL, ALIAS, TUPLE, FIELD, CAST, FUNCTION})
+NAMEABLE = relax.ShapeType, tvm.ir.PrimType  # the types of what a type may name
 
 
 class Scope:
@@ -247,6 +248,18 @@ class Graph:
             for symbol in symbols:
                 definers.setdefault(symbol, []).append(node)
         return definers
+
+    @functools.cached_property
+    def scalars(self) -> set[Node]:
+        """The bindings of shapes and numbers, which a type or an inline scalar may name."""
+        bound = (node for node in self.nodes if node.binding is not None)
+        return {node for node in bound if type(node.var.ty) in NAMEABLE}
+
+    @functools.cached_property
+    def names_only_params(self) -> bool:
+        """Whether no binding defines anything that a type could name."""
+        casts = (node for node in self.nodes if type(node.binding) is relax.MatchCast)
+        return not self.scalars and not any(node in self.defined_symbols for node in casts)
 
     def backwards(self, is_gone: Callable[[Node], bool]) -> Iterator[Node]:
         """The nodes, last first. The bodies of one that has gone by then are skipped."""

@@ -9,6 +9,7 @@ from tvm import relax
 from relax_cse.ir.ffi import handle
 from relax_cse.ir.graph import FUNCTION, LITERAL, Graph, Node
 from relax_cse.ir.read import read
+from relax_cse.ir.type_graph import Known
 
 # Attributes of a function that was imported from a model file.
 INPUT_NAMES, OUTPUT_NAMES = "input_names", "output_names"
@@ -53,6 +54,7 @@ class Program:
         # By name, since the module's own order changes from one process to the next.
         self.functions = functions_of(mod)
         self.new_kernels: dict[str, Any] = {}  # that rules have made, and may come to call
+        self._callees: Known[Callee] = {}
         known = {
             (each.name, handle(each.root.expr), each.root.scope.sealed): each for each in earlier
         }
@@ -81,11 +83,17 @@ class Program:
         definition = callee.definition
         if definition.kind is FUNCTION:
             return Callee(function=definition)
-        cls = type(definition.expr) if definition.kind is LITERAL else None
-        if cls is tvm.ir.GlobalVar:
-            name = str(definition.expr.name_hint)
-        elif cls is relax.ExternFunc:  # the virtual machine looks in the module first
-            name = str(definition.expr.global_symbol)
+        if definition.kind is not LITERAL:
+            return Callee()
+        if (key := handle(definition.expr)) not in self._callees:
+            self._callees[key] = definition.expr, self._named(definition.expr)
+        return self._callees[key][1]
+
+    def _named(self, expr: Any) -> Callee:
+        if type(expr) is tvm.ir.GlobalVar:
+            name = str(expr.name_hint)
+        elif type(expr) is relax.ExternFunc:  # the virtual machine looks in the module first
+            name = str(expr.global_symbol)
         else:
             return Callee()
         target: Any = self.functions.get(name, self.new_kernels.get(name))

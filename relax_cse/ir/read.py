@@ -179,8 +179,10 @@ class _Reader:
             arg = array_item(args, index)
             if type(arg) in _SIMPLE_LITERALS:
                 operand: Node | None = Node(LITERAL, arg, scope, start)
+            elif type(arg) is _Tuple:
+                operand = self._flat_tuple(arg, scope)
             else:
-                operand = known(handle(arg)) or self._flat_operand(arg, scope)
+                operand = known(handle(arg)) or self._literal(arg, scope)
             if operand is None:
                 del steps[start:]
                 return None
@@ -189,14 +191,12 @@ class _Reader:
         steps.append(node)
         return node
 
-    def _flat_operand(self, expr: Any, scope: Scope) -> Node | None:
-        if type(expr) is not _Tuple:
-            return self._literal(expr, scope)
-        position = len(self._steps)
+    def _flat_tuple(self, expr: Any, scope: Scope) -> Node | None:
+        position, known = len(self._steps), self._variables.get
         fields: Any = [
             Node(LITERAL, field, scope, position)
             if type(field) in _SIMPLE_LITERALS
-            else self._leaf(field, scope)
+            else known(handle(field)) or self._literal(field, scope)
             for field in items(expr.fields)
         ]
         if None in fields:

@@ -2,16 +2,15 @@
 
 from typing import Any
 
-import tvm
 from tvm import relax
 
 from relax_cse.ir.ffi import collect, handle, items
-from relax_cse.ir.graph import CALL, Node
+from relax_cse.ir.graph import CALL, NAMEABLE, Node
 from relax_cse.ir.type_graph import Known, fold
 
 
 def may_occur_in_types(node: Node) -> bool:
-    return type(node.ty) in (relax.ShapeType, tvm.ir.PrimType)
+    return type(node.ty) in NAMEABLE
 
 
 class Mentions:

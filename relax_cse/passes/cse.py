@@ -71,9 +71,10 @@ def _eliminate(program: Program, call_only: bool, exempt: frozenset[str]) -> tvm
         edits = Edits(graph)
         eliminator = Eliminator(edits, effects, call_only)
         eliminator.run()
-        decisions.publish(
-            NAME, name, with_lookalikes(eliminator.verdicts, edits, effects, call_only)
-        )
+        if decisions.is_recording():
+            decisions.publish(
+                NAME, name, with_lookalikes(eliminator.verdicts, edits, effects, call_only)
+            )
         if edits.replacements:
             rewritten[program.mod.get_global_var(name)] = write(edits)
             count += len(edits.replacements)

@@ -105,11 +105,21 @@ class _Lifter:
             self._mentions.within(each.ty) - self._symbols.keys() for each in self._weights
         ):
             return {}
-        needed = [node for node in (*self._weights, *self._lifted) if self._is_needed(node)]
-        passed = [node for node in needed if node.kind is not LITERAL]
+        edits, derived = Edits(graph), {*self._weights}
+        for node in self._lifted:
+            fields = (f for each in node.operands if each.var is None for f in each.operands)
+            if not derived.isdisjoint((*node.operands, *fields)):
+                derived.add(node)
+        # What is made of constants alone stays too, wherever it is needed.
+        for node in reversed(self._lifted):
+            if node in derived or not self._is_needed(node, edits.dropped):
+                edits.dropped.add(node)
+        passed = [
+            n
+            for n in (*self._weights, *self._lifted)
+            if n in derived and self._is_needed(n, edits.dropped)
+        ]
         params = {handle(node.var): relax.Var(node.var.name, node.ty) for node in passed}
-        edits = Edits(graph)
-        edits.dropped = self._lifted.keys() - {node for node in needed if node.kind is LITERAL}
         for node in graph.nodes:
             if node.op == _STOP and node.binding is not None:
                 edits.rewrites[node] = Rewrite(node.operands, lambda _, x: x)
@@ -126,13 +136,13 @@ class _Lifter:
         new = ffi.function_like(old, given, bare, body.ty, old.ret_ty)
         return {graph.name: new, f"{graph.name}_transform_params": self._transform(results)}
 
-    def _is_needed(self, node: Node) -> bool:
+    def _is_needed(self, node: Node, dropped: set[Node]) -> bool:
         """Whether something that stays names it."""
-        users = self._graph.users.get(node, [])
-        is_inline = (user.var is None and user.kind is TUPLE for user in users)
         return any(
-            self._is_needed(user) if inline else user not in self._lifted
-            for user, inline in zip(users, is_inline, strict=True)
+            self._is_needed(user, dropped)
+            if user.var is None and user.kind is TUPLE
+            else user not in dropped
+            for user in self._graph.users.get(node, [])
         )
 
     def _transform(self, results: list[Any]) -> relax.Function:

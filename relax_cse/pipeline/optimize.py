@@ -34,12 +34,12 @@ def recipes(fold: Recipe, rules: Iterable[Rule] = ()) -> list[Recipe]:
         fold,
         patterns.IDENTITIES,
         patterns.LAYOUTS,
-        patterns.operand_order(),
         DEFINITIONS,
         SHARING,
         *[own] * bool(own.rules),
         patterns.LAYER_NORM,
         patterns.SIMPLIFY,
+        patterns.operand_order(),
         FUSION,
     ]
 

@@ -69,7 +69,7 @@ def _diagnostic_in_slices(program: Program, left_out: dict[Graph, set[Node]]) ->
 
 def _unchanged(graph: Graph, earlier: Graph | None) -> set[Node]:
     """The calls that have passed as they are, and that depend on nothing but their operands."""
-    if earlier is None or not (_names_only_params(graph) and _names_only_params(earlier)):
+    if earlier is None or not (graph.names_only_params and earlier.names_only_params):
         return set()
     old, new = earlier.root.expr, graph.root.expr
     if not (old.params.same_as(new.params) and old.attrs.same_as(new.attrs)):
@@ -83,12 +83,6 @@ def _unchanged(graph: Graph, earlier: Graph | None) -> set[Node]:
 
     before = calls(earlier)
     return {node for key, node in calls(graph).items() if key in before}
-
-
-def _names_only_params(graph: Graph) -> bool:
-    """Whether no binding defines anything that a type could name."""
-    bound = (node for node in graph.nodes if node.binding is not None)
-    return not any(node in graph.defined_symbols or may_occur_in_types(node) for node in bound)
 
 
 def _slow_steps(graph: Graph) -> int:

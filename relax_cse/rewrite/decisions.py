@@ -114,6 +114,10 @@ class Verdict(NamedTuple):
         return self.node.position if self.node else 0
 
 
+def is_recording() -> bool:
+    return bool(_records.get())
+
+
 def publish(pass_name: str, function: str, verdicts: Iterable[Verdict]) -> None:
     """Put verdicts into words, if anyone is recording."""
     if records := _records.get():

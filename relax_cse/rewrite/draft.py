@@ -52,11 +52,14 @@ class Draft:
         return self._exprs[value]
 
     def operand_forms(self, node: Node) -> set[str | None]:
-        """The ops that make the operands of `node`, and the fields of those that are tuples."""
-        values = [self.value(self.definition(each)) for each in self.value(node).operands]
-        for whole in [each for each in values if each.kind is TUPLE]:
-            values += [self.value(self.definition(each)) for each in whole.operands]
-        return {*map(form, values)}
+        """The ops that make the operands of `node`, or the parts that it concatenates."""
+        forms, values, pending = set(), self.edits.values, [*self.value(node).operands]
+        for each in pending:  # which grows, by one level
+            value = values.get(made := self.definition(each), made)
+            forms.add(value.op or form(value))
+            if value.kind is TUPLE and node.op == "relax.concat":
+                pending += [field for field in value.operands if field.kind is not TUPLE]
+        return forms
 
     def users(self, node: Node) -> dict[Node, None]:
         """An ordered set, in which an inline tuple stands for the call that it is given to."""

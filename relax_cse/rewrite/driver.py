@@ -51,6 +51,7 @@ class Walk:
         for rule in rules:
             for op in rule.ops:
                 self._rules[op].append(rule)
+        self._chosen: dict[Any, list[Rule]] = {}  # by op, and those of its operands
         self.context = Context(rewriter)
         self.graph = RuleGraph(self.context)
         self._replacer = Replacer(self.context)
@@ -83,11 +84,11 @@ class Walk:
     def _match(self, node: Node) -> list[Node] | None:
         """The nodes that have come of the first rule to apply. Of refusals, the first is kept."""
         context, rewriter = self.context, self._rewriter
-        rules = self._rules.get(form(context.draft.value(node)))
-        if not rules or node.origin:
+        if (op := form(context.draft.value(node))) not in self._rules or node.origin:
             return None
-        operands = context.draft.operand_forms(node)
-        rules = [rule for rule in rules if not rule.of or not rule.of.isdisjoint(operands)]
+        key = op, frozenset(context.draft.operand_forms(node))
+        if (rules := self._chosen.get(key)) is None:
+            rules = self._chosen[key] = [r for r in self._rules[op] if not r.of or r.of & key[1]]
         if not rules or not rewriter.is_open(node):
             return None
         context.site, expr, refusal = node, context.draft.expr(node), None

@@ -33,7 +33,7 @@ class RuleGraph:
         self.fast_math = context.rewriter.options.fast_math
         self._effects = context.effects
         self._draft = context.draft
-        self._shapes: dict[int, tuple[Any, list[Any]]] = {}  # by handle of the type
+        self._shapes = context.rewriter.analysis.shapes
 
     def producer(self, expr: Any, *ops: str) -> Any:
         """The call that made `expr`, if it is of one of `ops`, or of any op if none is named."""
@@ -99,11 +99,12 @@ class RuleGraph:
     def shape(self, expr: Any) -> list[Any]:
         """Its sizes, as integers or symbolic expressions. If they are unknown, the rule ends."""
         ty = expr.ty
-        if handle(ty) not in self._shapes:
+        if (known := self._shapes.get(handle(ty))) is None:
             if type(ty) is not relax.TensorType or (sizes := types.extents(ty)) is None:
                 raise NoMatch
-            self._shapes[handle(ty)] = ty, [n.value if type(n) is tirx.IntImm else n for n in sizes]
-        return [*self._shapes[handle(ty)][1]]
+            numbers = [n.value if type(n) is tirx.IntImm else n for n in sizes]
+            known = self._shapes[handle(ty)] = ty, numbers
+        return known[1].copy()
 
     def dtype(self, expr: Any) -> str:
         """If it is unknown, the rule ends."""

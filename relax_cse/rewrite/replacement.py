@@ -84,7 +84,7 @@ class Replacer:
         if node.op != "relax.strided_slice" or not new.is_variable or outlasts(node, new.root):
             return False
         users = self._draft.users
-        return new.root in self._draft.edits.operands(node) and all(
+        return all(
             self._effects.calls.is_plain(call.op) and in_same_function(call, node)
             for user in users(node)
             for call in ((users(user) or [user]) if user.binding is None else [user])
@@ -129,6 +129,11 @@ class Replacer:
 
     def _changes_sharing(self, node: Node, new: Proposal) -> Obstacle | None:
         effects, calls = self._effects, self._effects.calls
+        outputs = self._rewriter.outputs(node)
+        if not effects.has_writes(node) and not (outputs and outputs.is_returned(node)):
+            if outputs:
+                outputs.take(node, new.root.definition)
+            return None
         held, opened = [new.root], set()
         for each in held:  # which grows
             if each in new.nodes and each not in opened:
@@ -136,11 +141,13 @@ class Replacer:
                 held += holds(each, calls)
         old = [each for each in held if each not in new.nodes or each.kind is LITERAL]
         is_fresh = not old and len({*held}) == len(held)
-        if not is_fresh or holds(node, calls) or holds(self._draft.value(node), calls):
+        if effects.has_writes(node) and (
+            not is_fresh or holds(node, calls) or holds(self._draft.value(node), calls)
+        ):
             found = (effects.result_written(each, node) for each in (node, *old))
             if written := next(filter(None, found), None):
                 return written
-        if outputs := self._rewriter.outputs(node):
+        if outputs:
             if is_fresh:
                 outputs.take(node, new.root)
             elif not outputs.share(node, new.root):

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from relax_cse.ir.ffi import op_name
+from relax_cse.ir.ffi import items, op_name
 from relax_cse.rewrite.rule import rule
 from relax_cse.rules.layout import PERMUTE, RESHAPES, keeps_order
 from relax_cse.rules.normalisation import ADD, DIVIDE, MULTIPLY
@@ -33,7 +33,7 @@ _ASSOCIATIVE = {
     _XOR: np.bitwise_xor,
 }
 _EVEN = "relax.abs", "relax.square", "relax.cos"
-_RESPELLED = MULTIPLY, ADD, DIVIDE, "relax.square", "relax.maximum", "relax.nn.relu"
+_RESPELLED = {MULTIPLY, ADD, DIVIDE, "relax.square", "relax.maximum", "relax.nn.relu"}
 
 
 @rule(ADD, SUBTRACT, *_ASSOCIATIVE, of="literal")
@@ -161,8 +161,9 @@ def even_function(call: Any, graph: Graph) -> Any:
 @rule(*_RESPELLED)
 def other_spelling(call: Any, graph: Graph) -> Any:
     """x * x = square(x), x + x = x * 2, x / 2 = x * 0.5, max(x, 0) = relu(x), if that is there"""
-    for x in call.args:
-        for var, earlier in graph.siblings(x, *(op for op in _RESPELLED if op != op_name(call))):
+    others = _RESPELLED - {op_name(call)}
+    for x in items(call.args):
+        for var, earlier in graph.siblings(x, *others):
             if (meaning := _meaning(graph, call, x)) and meaning == _meaning(graph, earlier, x):
                 return var
     return None
@@ -193,9 +194,7 @@ def _meaning(graph: Graph, call: Any, x: Any) -> Any:
 @rule(*RESHAPES, PERMUTE)
 def other_reshape(call: Any, graph: Graph) -> Any:
     """flatten(x) = reshape(x, (n,)), and so for any two ways to one shape, if the other is there"""
-    for var, earlier in graph.siblings(
-        call.args[0], *(op for op in (*RESHAPES, PERMUTE) if op != op_name(call))
-    ):
+    for var, earlier in graph.siblings(call.args[0], *{*RESHAPES, PERMUTE} - {op_name(call)}):
         if (
             has_shape_of(graph, var, call)
             and keeps_order(graph, call)

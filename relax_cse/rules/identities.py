@@ -45,9 +45,9 @@ def same_shape(call: Any, graph: Graph) -> Any:
 @rule("relax.permute_dims")
 def idle_permute(call: Any, graph: Graph) -> Any:
     """permute(x) = x, if it swaps only axes of size one"""
-    x, moved = call.args[0], order(graph, call)
-    is_idle = all(old == new or equal(graph.shape(x)[old], 1) for new, old in enumerate(moved))
-    return x if is_idle else None
+    x, moved = call.args[0], enumerate(order(graph, call))
+    sizes = graph.shape(x)
+    return x if all(old == new or equal(sizes[old], 1) for new, old in moved) else None
 
 
 @rule("relax.strided_slice")

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import tvm
+import tvm_ffi
 from tvm import relax, tirx
 
 from relax_cse.analysis import types
@@ -31,7 +32,9 @@ def equal(left: Size, right: Size) -> bool:
 
 
 def all_equal(left: Sequence[Size], right: Sequence[Size]) -> bool:
-    return len(left) == len(right) and all(map(equal, left, right))
+    return len(left) == len(right) and all(
+        a is b or equal(a, b) for a, b in zip(left, right, strict=True)
+    )
 
 
 def at_most(graph: Graph, left: Size, right: Size) -> bool:
@@ -66,7 +69,9 @@ def axes(graph: Graph, given: Any, x: Any) -> list[int]:
     rank = len(graph.shape(x))
     if given is None:
         return [*range(rank)]
-    listed = [*map(int, given)] if isinstance(given, Sequence) else [int(given)]
+    if type(given) is tvm_ffi.Array:
+        given = ffi.items(given)
+    listed = [*map(int, given)] if type(given) is list else [int(given)]
     if not all(-rank <= axis < rank for axis in listed):
         raise NoMatch
     return [axis % rank for axis in listed]
@@ -88,8 +93,8 @@ def _axis_field(call: Any) -> str:
 
 
 def order(graph: Graph, permute: Any) -> list[int]:
-    found = axes(graph, permute.attrs.axes, permute.args[0])
-    return found[::-1] if permute.attrs.axes is None else found
+    given = permute.attrs.axes
+    return axes(graph, given, permute)[:: -1 if given is None else 1]
 
 
 def like(call: Any, *args: Any, **attributes: Any) -> Any:

@@ -90,6 +90,20 @@ def test_a_branch_gets_no_storage_that_the_other_allocates():
     assert_close(run(built, [x, flag])[:1], [np.cos(np.abs(x)).max()])
 
 
+@pytest.mark.parametrize("truth", [False, True])
+def test_a_function_that_holds_an_if_gets_planned_storage(truth):
+    def chain(start):
+        return "R.sin(" * 8 + start + ")" * 8
+
+    mod = program(branches(f"r = {chain('x')}", f"r = {chain('R.exp(x)')}"), f"return {chain('r')}")
+    x, flag = arguments(mod, truth)
+    built, wanted = build(mod, optimize=False, schedule=False), x if truth else np.exp(x)
+    for _ in range(16):
+        wanted = np.sin(wanted)
+    assert_close(run(built, [x, flag])[:1], [wanted])
+    assert built.report.planned_bytes <= 10 * x.nbytes  # of 25 results
+
+
 def test_storage_is_not_reused_under_the_view_that_a_packed_function_returns():
     view = 'R.call_pure_packed("vm.builtin.copy", R.exp(x), ty_args=V)'
     mod = module(f"def main(x: V): v = {view}; return R.sin(R.cos(R.sin(x))) + v")

@@ -187,7 +187,8 @@ class Builder:
 
     def _add(self, value):
         self._values[value.var] = value
-        self.pool.append(value)
+        if 0 not in (value.sizes or ()):  # a move that makes an empty tensor keeps it to itself
+            self.pool.append(value)
         self.bound.append(value)
         self.visible.add(value)
         return value

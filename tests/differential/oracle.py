@@ -140,9 +140,14 @@ class Oracle:
             return lambda _: function
         if cls is relax.ExternFunc:
             return lambda _: getattr(self._host, expr.global_symbol.rpartition(".")[2])
-        if cls is tirx.Select:
-            test, *values = map(self._expr, (expr.condition, expr.false_value, expr.true_value))
-            return lambda registers: values[test(registers)](registers)
+        if cls in (tirx.Select, relax.Call):  # here, a call is `if_then_else`
+            parts = (
+                expr.args
+                if cls is relax.Call
+                else (expr.condition, expr.true_value, expr.false_value)
+            )
+            test, *values = map(self._expr, parts)
+            return lambda registers: values[not test(registers)](registers)
         combine, a, b = _ARITHMETIC[cls], self._expr(expr.a), self._expr(expr.b)
         return lambda registers: combine(a(registers), b(registers))
 

@@ -81,7 +81,7 @@ def view(b, dice):
 @functools.cache
 def _kernel(name, rank, dtype):
     """`bump` adds one in place, and `twice` fills its second argument. Both take any sizes."""
-    loops, sizes = "ijk"[:rank], [f"n{axis}" for axis in range(rank)]
+    loops, sizes = "ijkpqr"[:rank], [f"n{axis}" for axis in range(rank)]
     buffer, at = f"T.Buffer([{', '.join(sizes)}], '{dtype}')", ", ".join(loops.upper()) or "()"
     params, store = {
         "bump": (f"A: {buffer}", f"A[{at}] = A[{at}] + T.{dtype}(1)"),

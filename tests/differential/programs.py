@@ -21,8 +21,8 @@ from tests.differential.other_moves import is_flag, is_tuple
 _PURE = """unary*3 binary*5 repeat*12 dataflow*4 compare neutral*2 convert reduce matmul layout*3
     resize gather constant*2 layer_norm alias pack unpack cast*2 shape kernel branch*3 closure
     callee*2 call*3 recursion"""
-_RULES = """cut*6 shrink*3 sink*6 logic*5 arithmetic*5 flag*3 branch*5 repeat*6 dataflow*3 unary binary
-    callee*2 call*2 closure alias cast"""
+_RULES = """cut*6 shrink*3 sink*6 logic*5 arithmetic*5 flag*3 branch*5 repeat*6 dataflow*3
+    unary binary callee*2 call*2 closure alias cast"""
 KINDS = {
     "rules": _RULES,
     "rules and effects": f"{_RULES} write*5 view packed show kill",

@@ -27,7 +27,7 @@ def _chain(b, dice, x, *makes):
 def _small(b, dice, suits=is_number, rank=1):
     def fits(x):
         sizes = [size if type(size) is int else 3 for size in x.shape or ()]
-        return suits(x) and len(sizes) >= rank and math.prod(sizes) < 200
+        return suits(x) and rank <= len(sizes) <= 3 and 0 < math.prod(sizes) < 200
 
     return b.pick(dice, fits)
 
@@ -59,7 +59,7 @@ def cut(b, dice):
         )
 
     def take(*indices):
-        return lambda z: op.take(z, relax.const(indices, "int64"), axis, "clip")
+        return lambda z: op.take(z, relax.const([*indices], "int64"), axis, "clip")
 
     choices = [
         [join(y), part(*dice.choose([(0, n), (n, 2 * n), (0, 2 * n)]))],
@@ -85,13 +85,29 @@ def cut(b, dice):
             [pad(1), pad(0, dice.choose([0.0, 1.0]))],
         ]
     if type(n) is int and n:
-        middle = dice.choose([n, n + 1])
+        middle, both = dice.choose([n, n + 1]), lambda z: op.abs(b.emit(dice, join(y)(z)).var)
         choices += [
-            [join(y, y), part(1, 3 * n, step=dice.choose([1, 2])), part(dice.choose([0, -1]), 2**63 - 1)],
-            [join(y), lambda z: op.concat([b.emit(dice, part(*ends)(z)).var for ends in ((0, n), (middle, 2 * n + 1))], axis)],
-            [join(y), lambda z: op.split(z, 2, axis), lambda z: op.concat([b.emit(dice, z[i]).var for i in dice.choose([(0, 1), (1, 0)])], axis)],
+            [
+                join(y, y),
+                part(1, 3 * n, step=dice.choose([1, 2])),
+                part(dice.choose([0, -1]), 2**63 - 1),
+            ],
+            [
+                both,
+                lambda z: op.concat(
+                    [b.emit(dice, part(*ends)(z)).var for ends in ((0, n), (middle, 2 * n + 1))],
+                    axis,
+                ),
+            ],
+            [
+                both,
+                lambda z: op.split(z, 2, axis),
+                lambda z: op.concat(
+                    [b.emit(dice, z[i]).var for i in dice.choose([(0, 1), (1, 0)])], axis
+                ),
+            ],
             [take(n - 1, 0, 0), take(*dice.choose([(2, 0), (0, 1)]))],
-        ]  # fmt: skip
+        ]
     _chain(b, dice, x, *dice.choose(choices))
 
 
@@ -159,13 +175,19 @@ def logic(b, dice):
     choices = [
         [op.logical_not, lambda z: op.where(z, x.var, y)],
         [lambda z: op.where(z, x.var, y), lambda z: op.where(dice.choose([c, c, d]).var, z, one)],
-        [lambda z: op.where(z, one, two), lambda z: dice.choose([op.equal, op.not_equal, op.less])(z, one)],
+        [
+            lambda z: op.where(z, one, two),
+            lambda z: dice.choose([op.equal, op.not_equal, op.less])(z, one),
+        ],
         [op.logical_not],
         [lambda _: op.less_equal(x.var, x.var)],
         [lambda z: both(z, d.var), lambda z: other(c.var, z)],
-        [op.logical_not, lambda z: both(z, dice.choose([c.var, b.emit(dice, op.logical_not(d.var)).var]))],
+        [
+            op.logical_not,
+            lambda z: both(z, dice.choose([c.var, b.emit(dice, op.logical_not(d.var)).var])),
+        ],
         [lambda z: op.astype(z, "int8"), lambda z: op.astype(z, dice.choose(["bool", "float32"]))],
-    ]  # fmt: skip
+    ]
     if 0 not in x.shape:
         extreme = dice.choose([op.max, op.min])
         anywhere = [
@@ -248,12 +270,25 @@ def formula(b, dice):
 
     linear, root = by(op.matmul, [n, 3]), dice.choose([2**0.5, 2**0.5, 2.0])
     choices = [
-        [op.square, mean, by(op.add, 0.25), op.sqrt, lambda z: op.divide(x.var, z), by(op.multiply, [n])],
-        [by(op.divide, root), op.erf, by(op.add, 1.0), lambda z: op.multiply(x.var, z), by(op.multiply, 0.5)],
+        [
+            op.square,
+            mean,
+            by(op.add, 0.25),
+            op.sqrt,
+            lambda z: op.divide(x.var, z),
+            by(op.multiply, [n]),
+        ],
+        [
+            by(op.divide, root),
+            op.erf,
+            by(op.add, 1.0),
+            lambda z: op.multiply(x.var, z),
+            by(op.multiply, 0.5),
+        ],
         [heads, attend],
         [linear, by(op.add, [3]), by(op.multiply, dice.choose([[3], [rows, 1]]))],
         [by(op.multiply, [n]), linear],
         [linear, norm, lambda z: z[0]],
         [twice],
-    ]  # fmt: skip
+    ]
     _chain(b, dice, x, *dice.choose(choices))

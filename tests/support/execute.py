@@ -61,7 +61,9 @@ def sample_inputs(function):
             for dim in dims
         ]
         dtype = str(ty.dtype.dtype)
-        if dtype == "bool":
+        if dtype == "bool" and shape:
+            choices.append([rng.random(shape) < 0.5])
+        elif dtype == "bool":
             choices.append([np.array(True), np.array(False)])
         else:
             scale = 9 if "int" in dtype else 1

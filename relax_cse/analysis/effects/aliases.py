@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from relax_cse.analysis import types
 from relax_cse.analysis.constants import ConstantNumbers
 from relax_cse.analysis.effects.calls import Calls, Place, Root
+from relax_cse.ir.ffi import handle
 from relax_cse.ir.graph import CALL, FUNCTION, IF, LITERAL, PARAM, Node
 from relax_cse.ir.program import Program
 
@@ -21,7 +22,8 @@ class Sharing:
         # Functions that the module itself may call, and so pass anything to.
         self.called: dict[Node, None] = {}
         for graph in program.graphs.values():
-            mentioned = filter(None, (program.resolve(node).function for node in graph.globals))
+            distinct = {handle(node.expr): node for node in graph.globals}.values()
+            mentioned = filter(None, (program.resolve(node).function for node in distinct))
             self.called.update(dict.fromkeys([*mentioned, *graph.functions[:-1]]))
 
     def sources(self, function: Node, place: Place) -> Sequence[Place]:

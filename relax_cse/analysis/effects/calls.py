@@ -12,7 +12,7 @@ import tvm
 from relax_cse.analysis import types
 from relax_cse.analysis.effects import views
 from relax_cse.analysis.kernels import kernel_facts
-from relax_cse.ir.ffi import items, type_leaves
+from relax_cse.ir.ffi import handle, items, type_leaves
 from relax_cse.ir.graph import LITERAL, TUPLE, Node
 from relax_cse.ir.program import Callee, Program
 from relax_cse.ops.facts import CONVENTIONS, Convention, Facts, facts_of, lookup, pick
@@ -55,6 +55,7 @@ class Calls:
         self._program = program
         self._exempt = exempt
         self._invocations: dict[Node, Invocation] = {}
+        self._computing: dict[tuple[int, int], bool] = {}  # by callee, and number of inputs
         self.kernel_facts = functools.cache(kernel_facts)
         self._kernel_only_copies = functools.cache(views.kernel_only_copies)
         self._holds_object = functools.cache(lambda node: types.holds_object(node.ty))
@@ -76,12 +77,30 @@ class Calls:
         facts = lookup(op) if op not in CONVENTIONS else None
         return facts is not None and not (facts.barrier or facts.writes or op in self._exempt)
 
+    def only_computes(self, call: Node) -> bool:
+        """A short cut for most calls of kernels: all that one writes is its own result."""
+        if call.op != "relax.call_tir" or call.op in self._exempt:
+            return False
+        callee, given = call.operands[:2]
+        if (key := (handle(callee.expr), len(given.operands))) not in self._computing:
+            name, _, kernel = self._program.resolve(callee)
+            facts = self.kernel_facts(kernel) if kernel and name not in self._exempt else None
+            is_clean = (
+                facts is not None
+                and not facts.barrier
+                and min(facts.writes, default=key[1]) >= key[1]
+            )
+            self._computing[key] = is_clean and callee.var is None
+        return given.kind is TUPLE and self._computing[key]
+
     def invocation(self, call: Node) -> Invocation:
         if call not in self._invocations:
             self._invocations[call] = self._unwrap(call)
         return self._invocations[call]
 
     def effect(self, call: Node) -> Effect:
+        if self.only_computes(call):
+            return NO_EFFECT
         invocation = self.invocation(call)
         effect = self._of_callee(call, invocation)
         if invocation.convention.in_place:

@@ -1,5 +1,6 @@
 """Whether anything in a module could tell that two equal values have become one."""
 
+import functools
 import re
 from collections.abc import Hashable, Sequence
 
@@ -35,14 +36,25 @@ class Effects:
     def __init__(self, program: Program, exempt: frozenset[str]) -> None:
         self._program = program
         self._constants = ConstantNumbers()
-        self.calls = Calls(program, exempt)
-        writes = ModuleWrites(program, self.calls, self._constants)
-        self.called = writes.called
-        self._logs = writes.logs
-        self._written_constants = writes.constants
-        self._written_layouts = writes.constant_layouts
+        self._calls = Calls(program, exempt)
         self._barriers: dict[Node, Obstacle | None] = {}  # the first in the bodies of each owner
-        self.writes_constants = bool(writes.constants)
+
+    @functools.cached_property
+    def _writes(self) -> ModuleWrites:
+        """No kernel is read until some merge or rewrite depends on what is written."""
+        return ModuleWrites(self._program, self._calls, self._constants)
+
+    @functools.cached_property
+    def calls(self) -> Calls:
+        return self._writes.calls  # which by then knows what each function does
+
+    @property
+    def called(self) -> dict[Node, None]:
+        return self._writes.called
+
+    @property
+    def writes_constants(self) -> bool:
+        return bool(self._writes.constants)
 
     def barrier(self, node: Node) -> Obstacle | None:
         """Why `node` must run even if an equal computation has."""
@@ -64,7 +76,7 @@ class Effects:
         return None
 
     def operand_written(self, earlier: Node, later: Node) -> Obstacle | None:
-        log = self._logs.get(later.scope.function)
+        log = self._writes.logs.get(later.scope.function)
         if log is None:
             return None
         for place in self._reads(later):
@@ -75,27 +87,27 @@ class Effects:
 
     def has_writes(self, node: Node) -> bool:
         """Whether anything at all is written in the function around `node`."""
-        return node.scope.function in self._logs
+        return node.scope.function in self._writes.logs
 
     def clobbered(self, value: Node | None, since: Node, reader: Node) -> Obstacle | None:
         """A write to `value` on a path from `since` to `reader`. None stands for any value."""
-        log = self._logs.get(reader.scope.function)
+        log = self._writes.logs.get(reader.scope.function)
         write = log.first_between(value, since.position, reader) if log else None
         return write and _obstacle(Reason.OPERAND_WRITTEN, value or since, write)
 
     def is_ever_written(self, value: Node, user: Node) -> bool:
         """Whether `value` may change at any time while the function around `user` runs."""
-        log = self._logs.get(user.scope.function)
+        log = self._writes.logs.get(user.scope.function)
         return log is not None and log.first_after(value, -1) is not None
 
     def is_target(self, node: Node) -> bool:
         """Whether a write is aimed at `node` or at a view of it, not just at what may overlap."""
-        log = self._logs.get(node.scope.function)
+        log = self._writes.logs.get(node.scope.function)
         return log is not None and log.reaches(node)
 
     def written_in_branch(self, node: Node, branch: Scope | None = None) -> bool:
         """Whether an operand of `node` may be written between the start of `branch` and it."""
-        log = self._logs.get(node.scope.function)
+        log = self._writes.logs.get(node.scope.function)
         start = (branch or node.scope.body).start
         return log is not None and any(
             log.first_between(place, start, node) for place in self._reads(node)
@@ -104,23 +116,23 @@ class Effects:
     def result_written(self, node: Node, since: Node | None = None) -> Obstacle | None:
         """A write that may change `node` once it exists, or once `since` does."""
         since = since or node
-        log = self._logs.get(since.scope.function)
+        log = self._writes.logs.get(since.scope.function)
         write = log.first_after(node, since.position) if log else None
         return write and _obstacle(Reason.RESULT_WRITTEN, node, write)
 
     def killed(self, node: Node, since: Node | None = None) -> Obstacle | None:
         since = since or node
-        log = self._logs.get(since.scope.function)
+        log = self._writes.logs.get(since.scope.function)
         write = log.first_after(node, since.position, kills_only=True) if log else None
         return write and _obstacle(Reason.KILLED, node, write)
 
     def is_written_constant(self, tensor: object) -> bool:
-        written = self._written_constants
+        written = self._writes.constants
         return bool(written) and self._constants.of(tensor) in written
 
     def may_be_pooled(self, ty: object) -> bool:
         """Whether a new constant of this type could equal, and so become, one that is written."""
-        layouts = self._written_layouts
+        layouts = self._writes.constant_layouts
         return (
             bool(layouts) and (types.dtype_of(ty), (*(types.static_extents(ty) or ()),)) in layouts
         )
@@ -132,14 +144,14 @@ class Effects:
     def constant_key(self, tensor: object) -> Hashable:
         """The same, unless a write may come to part them."""
         number = self._constants.of(tensor)
-        return ("written", handle(tensor)) if number in self._written_constants else number
+        return ("written", handle(tensor)) if number in self._writes.constants else number
 
     def _reads(self, node: Node) -> Sequence[Place]:
         facts = lookup(node.op)
         reads: list[Place] = [*node.operands] if facts is None or facts.reads_elements else []
         if node.kind is IF:
             reads += self._program.graph_of(node).captures(node)
-        if self._written_constants and (
+        if self._writes.constants and (
             node.kind is IF or (node.kind is CALL and self.calls.invocation(node).callee.function)
         ):
             reads.append(Root.OUTSIDE)  # the body may hold one of them

@@ -18,7 +18,7 @@ class ModuleWrites:
         self.constants: set[int] = set()  # the numbers of those that are written
         self.constant_layouts: set[tuple[str, tuple[int, ...]]] = set()  # their dtypes and shapes
         self._program = program
-        self._calls = calls
+        self.calls = calls
         self._numbers = numbers
         self._sharing = Sharing(program, calls, numbers)
         self.called = self._sharing.called
@@ -32,12 +32,12 @@ class ModuleWrites:
         self._sharing.written_constants = self.constants
 
     def _record_calls(self, graph: Graph) -> None:
-        suspects = {op for op in graph.ops if not self._calls.is_plain(op)}
+        suspects = {op for op in graph.ops if not self.calls.is_plain(op)}
         if not suspects:
             return
         for node in graph.nodes:
-            if node.kind is CALL and node.op in suspects:
-                effect = self._calls.effect(node)
+            if node.kind is CALL and node.op in suspects and not self.calls.only_computes(node):
+                effect = self.calls.effect(node)
                 function = graph.function_around(node)
                 write = Write(node.position, node, effect.kills)
                 for targets in self._targets(node, effect, function):
@@ -47,7 +47,7 @@ class ModuleWrites:
         if effect.leaks:
             return [effect.writes]
         if effect.appends:
-            given = self._calls.invocation(call).args[0]
+            given = self.calls.invocation(call).args[0]
             cache = self._caches[call] = self._caches.get(given.definition, given.definition)
             # A view that the host passes in beside its cache shows rows that are filled already.
             while cache.kind is FIELD:
@@ -79,12 +79,12 @@ class ModuleWrites:
             inner.kind is FUNCTION or inner.op == "relax.make_closure"
             for inner in graph.run_by(function)
         )
-        return nests or bool(self._calls.summaries[function].writes)
+        return nests or bool(self.calls.summaries[function].writes)
 
     def _record_callers(self) -> None:
         """A caller may write to an argument, and then see whether the result is a view of it."""
         if self.logs:
-            for function, summary in self._calls.summaries.items():
+            for function, summary in self.calls.summaries.items():
                 if summary.shares:
                     self._record(function, _by_caller(function), [Root.OUTSIDE])
 
@@ -108,7 +108,7 @@ class ModuleWrites:
     def _function_behind(self, node: Node) -> Node | None:
         """The Relax function that `node` calls, or that it is and so hands to some caller."""
         if node.kind is CALL:
-            return self._calls.invocation(node).callee.function
+            return self.calls.invocation(node).callee.function
         return self._program.resolve(node).function
 
     def _log(self, function: Node) -> WriteLog:
