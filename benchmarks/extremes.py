@@ -156,10 +156,15 @@ def equal_functions(size: int, towers: int) -> Input:
     return Input(tvm.IRModule(functions), towers * (3 * height + 1), 3 * height + towers)
 
 
-def tower(depth: int, x: relax.Var, flag: relax.Var, body: Body) -> relax.Var:
+def _flags(count: int) -> list[relax.Var]:
+    """One for each level, since a branch knows the value of its own."""
+    return [relax.Var(f"flag{level}", FLAG) for level in range(count)]
+
+
+def tower(x: relax.Var, flags: list[relax.Var], body: Body) -> relax.Var:
     """Nested ifs, with a duplicate in both branches at each level."""
-    inner, value = Body(), x
-    for level in range(depth):
+    inner, value, depth = Body(), x, len(flags)
+    for level, flag in enumerate(flags):
         other, outer, factor = Body(), body if level == depth - 1 else Body(), level + 2.0
         true = inner.giving(inner.op("add", value, inner.twice("multiply", x, relax.const(factor))))
         false = other.giving(other.twice("divide", x, relax.const(factor)))
@@ -169,14 +174,14 @@ def tower(depth: int, x: relax.Var, flag: relax.Var, body: Body) -> relax.Var:
 
 def nested_ifs(depth: int) -> Input:
     """Two equal towers."""
-    body, x, flag = _start()
-    value = body.op("add", tower(depth, x, flag, body), tower(depth, x, flag, body))
-    return Input(_main(body, [x, flag], value), 5 * depth + 1, 5 * depth + 1)
+    (body, x, _), flags = _start(), _flags(depth)
+    value = body.op("add", tower(x, flags, body), tower(x, flags, body))
+    return Input(_main(body, [x, *flags], value), 5 * depth + 1, 5 * depth + 1)
 
 
 def common_work(depth: int, side: int) -> Input:
     """Nested ifs, all of whose leaves start alike. The next level is in branch number `side`."""
-    body, x, flag = _start()
+    (body, x, _), flags = _start(), _flags(depth)
 
     def leaf(level: int) -> relax.SeqExpr:
         inner = Body()
@@ -184,11 +189,11 @@ def common_work(depth: int, side: int) -> Input:
         return inner.giving(inner.op("multiply", common, relax.const(level + 2.0)))
 
     nested = leaf(depth)
-    for level in range(depth):
+    for level, flag in enumerate(flags):
         outer = body if level == depth - 1 else Body()
         value = outer.branch(flag, *[nested, leaf(level)][:: -1 if side else 1])
         nested = outer.giving(value)
-    return Input(_main(body, [x, flag], value), 3 * (depth + 1), depth + 3)
+    return Input(_main(body, [x, *flags], value), 3 * (depth + 1), depth + 3)
 
 
 def writing_ifs(depth: int) -> Input:

@@ -34,6 +34,7 @@ from relax_cse.rewrite.decisions import Decision, record_decisions
 from relax_cse.rewrite.driver import PassError
 from relax_cse.rewrite.rule import rule
 from relax_cse.runtime.model import Model
+from relax_cse.runtime.profiling import profile
 
 __all__ = [
     "MAX_NESTING",
@@ -69,6 +70,7 @@ __all__ = [
     "list_rules",
     "load",
     "optimize",
+    "profile",
     "record_decisions",
     "rule",
 ]

@@ -74,8 +74,8 @@ def test_constants_are_not_copied(name):
 def test_a_tall_twin_merges_after_one_that_was_out_of_reach():
     body, x, flag = Body(), relax.Var("x", TENSOR), relax.Var("flag", FLAG)
     first = Body()
-    hidden = body.branch(flag, first.giving(extremes.tower(5, x, flag, first)), Body().giving(x))
-    twins = [extremes.tower(5, x, flag, body) for _ in range(2)]
+    hidden = body.branch(flag, first.giving(extremes.tower(x, [flag] * 5, first)), Body().giving(x))
+    twins = [extremes.tower(x, [flag] * 5, body) for _ in range(2)]
     mod = tvm.IRModule({"main": body.function([x, flag], body.op("ewise_fma", hidden, *twins))})
     with relax_cse.record_decisions() as decisions:
         cse(mod)

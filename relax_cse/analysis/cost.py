@@ -33,10 +33,12 @@ def size_in_bytes(ty: Any) -> int:
 
 def _elements(ty: Any) -> int:
     sizes = types.extents(ty) if type(ty) is relax.TensorType else None
-    return 0 if sizes is None else math.prod(map(_nominal, sizes))
+    return 0 if sizes is None else math.prod(map(nominal, sizes))
 
 
-def _nominal(size: Any) -> int:
+def nominal(size: Any) -> int:
+    if type(size) is int:
+        return size
     if type(size) is not tirx.IntImm:
         size = tvm.sym.Analyzer().simplify(_with_nominal_sizes(size))
     return max(0, int(size.value)) if type(size) is tirx.IntImm else NOMINAL_SIZE
@@ -69,7 +71,7 @@ class Costs:
             return self._kernel_flops(kernel)
         if work in (Work.RESHAPE, Work.MOVE) or op == "relax.split" or lookup(op) is None:
             return 0
-        shapes = [[*map(_nominal, types.extents(each.ty) or [0])] for each in call.operands]
+        shapes = [[*map(nominal, types.extents(each.ty) or [0])] for each in call.operands]
         if op == "relax.matmul":
             return 2 * _elements(call.ty) * shapes[0][-1]
         if op.startswith("relax.nn.conv"):

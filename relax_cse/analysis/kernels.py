@@ -23,6 +23,7 @@ _CALLS_BY_NAME = {
 }
 # These only describe a buffer. What matters is the call that the description goes to.
 _DESCRIBES = {"tirx.tvm_access_ptr", "tirx.tvm_stack_make_array", "tirx.tvm_stack_make_shape"}
+_HINTS = {"tirx.prefetch", "tirx.relax_cse_held"}  # these change speed alone
 # TVM calls these opaque, but they reach nothing beyond their arguments.
 _SELF_CONTAINED = tuple(
     f"tirx.{prefix}"
@@ -82,7 +83,7 @@ class _Scan:
 
     def call(self, call: Any) -> None:
         name = op_name(call)
-        if name in _DESCRIBES or is_pure_intrinsic(call.op):
+        if name in _DESCRIBES or name in _HINTS or is_pure_intrinsic(call.op):
             return
         args = items(call.args)
         if name.startswith(_SELF_CONTAINED):

@@ -1,6 +1,7 @@
 """`build`, and the same as a pipeline that TVM knows by name."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import tvm
@@ -8,11 +9,11 @@ from tvm import relax
 from tvm.relax.vm_build import VMExecutable
 from tvm.target import Target
 
-from relax_cse.backend import description, targets
-from relax_cse.backend.build_report import BuildReport
-from relax_cse.backend.fallbacks import without_failing_schedules
+from relax_cse.backend import description, fallbacks, targets
+from relax_cse.backend.build_report import BuildReport, failure
 from relax_cse.backend.lowering import Lowering, lower
 from relax_cse.backend.schedule.scheduling import schedule_kernel
+from relax_cse.backend.schedule.stages import RULE
 from relax_cse.ir.program import Program
 from relax_cse.pipeline.well_formed import diagnostic
 from relax_cse.support.arguments import flag
@@ -28,6 +29,7 @@ class Executable(VMExecutable):  # type: ignore[misc]
     def __init__(self, mod: tvm.runtime.Module, report: BuildReport) -> None:
         super().__init__(mod)
         self.report = report
+        self._kernels = tvm.IRModule()  # before scheduling, for a profile
 
     def export_library(self, *args: Any, **options: Any) -> Any:
         with without_lines(b"Scope Saving"):  # which TVM logs for each allocation
@@ -58,27 +60,45 @@ def build(
     resolved = targets.resolve(target)
     if exec_mode not in ("bytecode", "compiled"):
         raise ValueError(f'exec_mode must be "bytecode" or "compiled", not {exec_mode!r}')
+    options = {"params": dict(params or {}), "exec_mode": exec_mode, "system_lib": system_lib}
     lowering = Lowering(resolved, optimize, schedule)
-    lowered, report = lowering.run(mod), lowering.report
+    try:
+        return _compiled(mod, lowering, resolved, options)
+    except Exception as error:  # TVM raises errors of many classes
+        if lowering.before_generating is None or isinstance(error, fallbacks.FallbackWarning):
+            raise
+        note = failure("Generating kernels", error)
+    again = Lowering(resolved, False, schedule, generate=False)
+    executable = _compiled(mod, again, resolved, options, lowering.before_generating)
+    fallbacks.warn(note)
+    executable.report = replace(executable.report, notes=(*executable.report.notes, note))
+    return executable
 
+
+def _compiled(
+    mod: tvm.IRModule, lowering: Lowering, target: Target, options: Any, start: Any = None
+) -> Executable:
     def generate(lowered: tvm.IRModule, report: BuildReport) -> Executable:
-        described = description.attached(lowered, mod, resolved)
-        options = {"relax_pipeline": None, "exec_mode": exec_mode, "system_lib": system_lib}
-        with resolved:
-            return Executable(
-                relax.build(described, resolved, dict(params or {}), **options).mod, report
-            )
+        described = description.attached(lowered, mod, target)
+        with target:
+            built = relax.build(described, target, relax_pipeline=None, **options)
+        executable = Executable(built.mod, report)
+        executable._kernels = tvm.IRModule(unscheduled)
+        return executable
 
+    lowered, report = lowering.run(mod if start is None else start), lowering.report
+    unscheduled = {each.name: lowering.unscheduled[each.name] for each in report.kernels}
     try:
         return generate(lowered, report)
     except Exception:  # the code generator may refuse what a schedule has made
-        if not schedule:
+        if not lowering.schedule:
             raise
     plain = {
-        each.name: schedule_kernel(lowering.unscheduled[each.name], resolved, enabled=False)[0]
-        for each in report.kernels
+        name: schedule_kernel(kernel, target, enabled=False)[0]
+        for name, kernel in unscheduled.items()
+        if RULE not in kernel.attrs
     }
-    return generate(*without_failing_schedules(lowered, plain, resolved, report))
+    return generate(*fallbacks.without_failing_schedules(lowered, plain, target, report))
 
 
 def check_module(label: str, mod: Any) -> None:

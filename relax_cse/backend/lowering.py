@@ -15,33 +15,49 @@ from relax_cse.analysis import types
 from relax_cse.analysis.effects.calls import needs_kernel
 from relax_cse.backend import fallbacks, targets
 from relax_cse.backend.build_report import BuildReport, failure
-from relax_cse.backend.graph import closures, kernel_fusion, memory, narrow, workarounds
+from relax_cse.backend.graph import (
+    attention_op,
+    channels_last,
+    closures,
+    generated,
+    kernel_fusion,
+    memory,
+    narrow,
+    workarounds,
+)
 from relax_cse.backend.graph.transposes import absorb_transposes
 from relax_cse.backend.schedule import sums
 from relax_cse.backend.schedule.scheduling import is_scalar_function, schedule_kernels
 from relax_cse.ir.graph import CALL
 from relax_cse.ir.program import Program
+from relax_cse.passes.parallel_matmuls import merge_matmuls
 from relax_cse.pipeline.optimize import Optimize
 from relax_cse.rewrite.driver import Recipe
 from relax_cse.rewrite.rewriter import Options
 from relax_cse.rewrite.rule import Rule
+from relax_cse.rules import normalisation, weights
 from relax_cse.support.isolation import ChildError, isolated
 from relax_cse.support.tvm_lock import BUILDING
 
 _TIMEOUT = 3600.0
+# Of the rules that need `fast_math`, those that round otherwise but assume nothing of the values.
+_LAST_BITS = [*normalisation.LAYER_NORM, *normalisation.RMS_NORM, *weights.RULES, merge_matmuls]
 
 
 class Lowering:
     """One module on its way to a target. The stages leave their findings here."""
 
-    def __init__(self, target: Target, optimize: bool | tvm.transform.Pass, schedule: bool) -> None:
-        self._target, self._schedule = target, schedule
+    def __init__(self, target: Target, optimize: bool | tvm.transform.Pass, schedule: bool, generate: bool = True) -> None:
+        self._target, self.schedule, self._generate = target, schedule, generate
         self._optimize = Optimize() if optimize is True else optimize
-        self.unscheduled = tvm.IRModule()
+        self._prepares = optimize is not False
+        self._optimized = self.unscheduled = tvm.IRModule()
+        self.before_generating: tvm.IRModule | None = None  # to start again from, if that fails
         self.report = BuildReport(str(target), (), 0, 0)
 
     def run(self, mod: tvm.IRModule, last: str | None = None) -> tvm.IRModule:
         mod = mod if self._optimize is False else self._optimize(mod)
+        self._optimized = mod
         with BUILDING, self._target:
             for name, stages in self._stages().items():
                 for stage in stages:
@@ -52,13 +68,19 @@ class Lowering:
 
     def _stages(self) -> dict[str, list[Any]]:
         is_gpu = targets.is_gpu(self._target)
+        is_generated = self.schedule and self._generate and self._target.kind.name == "llvm"
         scans = [workarounds.wide_scan, *[workarounds.scan_of_columns] * is_gpu]
         legalizers = sums.LEGALIZERS | workarounds.LEGALIZERS
         return {
             "lift closures": [closures.lift_local_functions],
             "avoid faults": [_rules("AvoidFaults", workarounds.separate_branch_symbols, *scans)],
             "call libraries": [relax.backend.DispatchSampling(), relax.backend.DispatchSortScan()],
-            "choose kernels": [_rules("ChooseKernels", absorb_transposes)] * self._schedule,
+            "change last bits": [_rules("Prepare", *_LAST_BITS)]
+            * (is_generated and self._prepares),
+            "spell attention out": [_rules("Spell", attention_op.spell_attention)] * is_generated,
+            "put channels last": [_rules("ChannelsLast", *channels_last.rules())] * is_generated,
+            "generate kernels": [self._generated] * is_generated,
+            "absorb transposes": [_rules("AbsorbTransposes", absorb_transposes)] * self.schedule,
             "legalise": [
                 transform.LegalizeOps(legalizers if is_gpu else narrow.legalizers(legalizers)),
                 _check_legalised,
@@ -66,7 +88,7 @@ class Lowering:
             ],
             # Before fusing, so that the same tensors share storage as in TVM's own build.
             "make views": [transform.RewriteDataflowReshape(), transform.ToNonDataflow()],
-            "fuse": [self._fused] * self._schedule,
+            "fuse": [self._fused] * self.schedule,
             "schedule": [self._scheduled],
             "allocate": [
                 transform.ToNonDataflow(),
@@ -86,6 +108,14 @@ class Lowering:
             ],
         }
 
+    def _generated(self, mod: tvm.IRModule) -> tvm.IRModule:
+        self.before_generating, given = self._optimized, mod
+        for each in generated.steps(targets.registers(self._target)):
+            mod = _rules("GenerateKernels", each)(mod)
+        if mod.same_as(given):
+            self.before_generating = None
+        return mod
+
     def _fused(self, mod: tvm.IRModule) -> tvm.IRModule:
         try:
             mod, notes = kernel_fusion.fuse(mod)
@@ -98,7 +128,7 @@ class Lowering:
 
     def _scheduled(self, mod: tvm.IRModule) -> tvm.IRModule:
         self.unscheduled = mod
-        mod, kernels = schedule_kernels(mod, self._target, self._schedule)
+        mod, kernels = schedule_kernels(mod, self._target, self.schedule)
         self.report = replace(self.report, kernels=tuple(kernels))
         return mod
 
@@ -129,7 +159,7 @@ def obstacle(mod: tvm.IRModule) -> str | None:
 
 
 def _rules(name: str, *rules: Rule) -> Any:
-    return functools.partial(Recipe(name, rules).apply, options=Options())
+    return functools.partial(Recipe(name, rules).apply, options=Options(fast_math=True))
 
 
 def _check_legalised(mod: tvm.IRModule) -> tvm.IRModule:

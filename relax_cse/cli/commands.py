@@ -29,6 +29,7 @@ from relax_cse.pipeline.optimize import list_rules
 from relax_cse.pipeline.report import Report, amount
 from relax_cse.runtime.library import Library, opened
 from relax_cse.runtime.model import Model
+from relax_cse.runtime.profiling import profile
 from relax_cse.support.errors import explained
 from relax_cse.support.files import replacing, write_text
 from relax_cse.support.tables import table
@@ -108,12 +109,15 @@ def check(options: Namespace, terminal: Terminal) -> int:
 
 
 def build(options: Namespace, terminal: Terminal) -> int:
-    if not (options.output or options.bench or options.check):
+    is_profiled = options.profile or options.html
+    if not (options.output or options.bench or options.check or is_profiled):
         raise InputError("give -o FILE.so to write the library, or --bench to time it")
     if options.output:
         if not models.is_library(options.output):
             raise InputError(f"cannot write {options.output}: a library is a .so or a .tar file")
         files.check_destination(options.output, options.input, options.inputs)
+    if options.html:
+        files.check_destination(options.html, options.input, options.inputs, options.output)
     target, inputs = _target(options), models.arrays(options.inputs)
     if options.check and options.arch and not has_cuda_device():
         raise InputError(f"--check must run the library, but {why_no_gpu()}")
@@ -143,11 +147,27 @@ def build(options: Namespace, terminal: Terminal) -> int:
         terminal.say(f"{'Wrote' if status == DONE else 'Did not write'} {options.output}")
     else:
         status = checked(executable)
-    if options.bench and status == DONE:
-        findings["seconds"] = bench.compare(mod, executable, target, terminal)
+    if (options.bench or is_profiled) and status == DONE:
+        inputs = bench.inputs_for(mod, inputs, terminal)
+        if options.bench:
+            onnx = Path(options.input) if file.kind == ".onnx" else None
+            findings["seconds"] = bench.compare(mod, executable, target, inputs, onnx, terminal)
+        if is_profiled:
+            findings["profile"] = _profiled(executable, inputs, options, terminal)
     if options.json:
         terminal.json(findings)
     return status
+
+
+def _profiled(executable: Any, inputs: Any, options: Namespace, terminal: Terminal) -> list[Any]:
+    with terminal.step("timing each kernel"), explained("cannot profile"):
+        found = profile(executable, inputs)
+    terminal.say()
+    terminal.show(found._table())
+    if options.html:
+        write_text(options.html, page.render_profile(Path(options.input).name, found))
+        terminal.say(f"Wrote {options.html}")
+    return [each._asdict() for each in found.kernels]
 
 
 def run(options: Namespace, terminal: Terminal) -> int:

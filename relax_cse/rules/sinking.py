@@ -38,7 +38,7 @@ from relax_cse.rules.terms import (
 )
 
 _MATMUL = "relax.matmul"
-_CONVOLUTIONS = "relax.nn.conv1d", "relax.nn.conv2d", "relax.nn.conv3d"
+CONVOLUTIONS = "relax.nn.conv1d", "relax.nn.conv2d", "relax.nn.conv3d"
 _PERMEABLE = frozenset({*ELEMENTWISE, *ROW_OPS})
 _RESHAPEABLE = _PERMEABLE | {_MATMUL, *REDUCTIONS}
 _MAX_REGION = 24  # calls, which keeps the cost linear
@@ -345,7 +345,7 @@ def reduce_before_broadcast(call: Any, graph: Graph) -> Any:
     )
 
 
-@rule(*_CONVOLUTIONS, of=PAD)
+@rule(*CONVOLUTIONS, of=PAD)
 def pad_in_convolution(call: Any, graph: Graph) -> Any:
     """conv(pad(x, zeros)) = conv(x, padding)"""
     pad, layout = sole(graph, call.args[0], PAD), str(call.attrs.data_layout)

@@ -49,11 +49,11 @@ class Part(NamedTuple):
 @rule(SLICE, "field", of=[SLICE, "field", _SPLIT])
 def slice_of_slice(call: Any, graph: Graph) -> Any:
     """x[a:b][c:d] = x[a + c : a + d]"""
-    if (outer := _part(graph, call)) is None:
+    if (outer := part_of(graph, call)) is None:
         return None
     if _is_whole(graph, outer):
         return outer.whole
-    inner = _part(graph, graph.producer(outer.whole, SLICE, "field")) if op_name(call) else None
+    inner = part_of(graph, graph.producer(outer.whole, SLICE, "field")) if op_name(call) else None
     if inner is None:
         return None
     spans = [
@@ -66,7 +66,7 @@ def slice_of_slice(call: Any, graph: Graph) -> Any:
 @rule(SLICE, "field", of=[CONCAT, _SPLIT])
 def slice_of_concat(call: Any, graph: Graph) -> Any:
     """concat(x, y)[:len(x)] = x"""
-    outer = _part(graph, call)
+    outer = part_of(graph, call)
     if outer is None or (joined := graph.producer(outer.whole, CONCAT)) is None:
         return None
     parts, axis = _parts_of(graph, joined)
@@ -96,7 +96,7 @@ def slice_of_concat(call: Any, graph: Graph) -> Any:
 @rule(SLICE, of=PAD)
 def slice_of_pad(call: Any, graph: Graph) -> Any:
     """pad(x, (a, b))[a : a + len(x)] = x"""
-    outer = _part(graph, call)
+    outer = part_of(graph, call)
     if outer is None or (padded := graph.producer(outer.whole, PAD)) is None:
         return None
     x, before = padded.args[0], widths(padded)[::2]
@@ -137,7 +137,7 @@ def adjacent_parts(call: Any, graph: Graph) -> Any:
     given, axis = _parts_of(graph, call)
     runs: list[tuple[Part | None, list[Any]]] = []
     for each in given:
-        part = _part(graph, graph.producer(each, SLICE, "field"))
+        part = part_of(graph, graph.producer(each, SLICE, "field"))
         if runs and (longer := _extended(graph, runs[-1][0], part, axis)):
             runs[-1] = longer, [*runs[-1][1], each]
         else:
@@ -234,7 +234,7 @@ def bounds(graph: Graph, call: Any) -> list[tuple[int, Size, Size, Size]]:
     return [*zip(cut, begins, ends, steps[0] if steps else [1] * len(cut), strict=True)]
 
 
-def _part(graph: Graph, value: Any) -> Part | None:
+def part_of(graph: Graph, value: Any) -> Part | None:
     """What a slice, or a field of a split, holds."""
     if value is None:
         return None

@@ -32,8 +32,7 @@ class Model:
     def __init__(
         self, path_or_executable: Source, device: str = "cpu", threads: int | None = None
     ) -> None:
-        if threads is not None and (type(threads) is not int or threads < 1):
-            raise ValueError(f"threads must be None or an integer from 1 up, not {threads!r}")
+        pools.check(threads)
         self._library = opened(path_or_executable)
         self._device = self._library.device_named(device)
         self._threads = threads
@@ -43,7 +42,7 @@ class Model:
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """The outputs as NumPy arrays. An input is anything with DLPack, and is not changed."""
-        arguments = [self._argument(*each) for each in checked(self.inputs, inputs)]
+        arguments = [placed(*each, self._device) for each in checked(self.inputs, inputs)]
         if (process := os.getpid()) not in self._workers:
             self._workers.setdefault(process, _Worker(self._library, self._device, self._threads))
         leaves = self._workers[process].call(arguments)
@@ -51,12 +50,13 @@ class Model:
             return {port.name: value for port, (_, value) in zip(self.outputs, leaves, strict=True)}
         return dict(leaves)
 
-    def _argument(self, port: Port, value: Any) -> Any:
-        if isinstance(value, tvm.runtime.Tensor):
-            return value.copyto(self._device)
-        if isinstance(value, tuple) and not isinstance(value, tvm_ffi.Shape):
-            return tuple(self._argument(port, _array(Port(port.name), each)) for each in value)
-        return tvm.runtime.tensor(value, self._device) if isinstance(value, np.ndarray) else value
+
+def placed(port: Port, value: Any, device: Any) -> Any:
+    if isinstance(value, tvm.runtime.Tensor):
+        return value.copyto(device)
+    if isinstance(value, tuple) and not isinstance(value, tvm_ffi.Shape):
+        return tuple(placed(port, _array(Port(port.name), each), device) for each in value)
+    return tvm.runtime.tensor(value, device) if isinstance(value, np.ndarray) else value
 
 
 class _Worker:

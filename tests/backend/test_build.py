@@ -52,7 +52,7 @@ def test_export(tmp_path):
 def test_registered_pipeline(target):
     mod = expression(*TWICE)
     built = tvm.compile(mod, target, relax_pipeline="relax_cse")
-    assert built.as_text().count("call  fused_") == 1
+    assert built.as_text().count("call  matmul_") == 1
     assert_close(run(built, arguments(mod)), expected(*arguments(mod)))
 
 

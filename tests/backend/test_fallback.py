@@ -27,7 +27,7 @@ def test_functions_that_have_no_vector_form_are_scheduled_without_one():
 
 
 def test_a_kernel_that_code_generation_fails_on_alone_does_without_its_schedule(monkeypatch):
-    monkeypatch.setattr(loops, "_SCALAR_ONLY", set())
+    monkeypatch.setattr(loops, "SCALAR_ONLY", set())
     mod = expression("R.matmul(R.cosh(a), b)", "3 16", "16 16")
     with pytest.warns(RuntimeWarning, match="`tir_cosh` is built without its schedule"):
         built = build(mod)
@@ -51,11 +51,11 @@ def test_a_group_that_cannot_be_fused_alone_stays_apart(monkeypatch):
     mod = expression("R.exp(R.matmul(R.sin(R.cos(a)), b))", "n 4", "4 4")
     with pytest.warns(RuntimeWarning, match="Fusing tir_cos, tir_sin failed: no"):
         report = build(mod).report
-    assert "fused_matmul_tir_exp" in [kernel.name for kernel in report.kernels]
+    assert "matmul_exp" in [kernel.name for kernel in report.kernels]
 
 
 def test_a_fallback_is_an_error_in_these_tests(monkeypatch):
-    monkeypatch.setattr(loops, "_SCALAR_ONLY", set())
+    monkeypatch.setattr(loops, "SCALAR_ONLY", set())
     with pytest.raises(RuntimeWarning):
         build(module(HYPERBOLIC))
 

@@ -5,13 +5,11 @@ from typing import Any, NamedTuple
 
 from tvm import relax, te, tirx
 
-from relax_cse.backend.graph.kernels import call_te
+from relax_cse.backend.graph.te_calls import call_te
 from relax_cse.ir.ffi import typed
 from relax_cse.rewrite.rule import rule
 from relax_cse.rules.terms import Graph, const, equal, order, reshaped
 
-_STREAMED_BYTES = 1 << 20
-_STREAMED_ROWS = range(8, 33)
 
 
 class _Operand(NamedTuple):
@@ -27,26 +25,12 @@ def absorb_transposes(call: Any, graph: Graph) -> Any:
     if any(equal(size, 0) for each in (call, *call.args) for size in graph.shape(each)):
         return None
     left, right = (_operand(graph, each) for each in call.args)
-    if (weight := _streamed_weight(graph, call)) is not None:
-        right = _Operand(const(weight.T, graph.dtype(call.args[1])), (1, 0))
-    elif left.tensor.same_as(x := right.tensor):
+    if left.tensor.same_as(x := right.tensor):
         # A schedule cannot pack one operand alone if both are the same buffer.
         right = right._replace(tensor=typed(reshaped(x, graph.shape(x)), x.ty))
     elif left.tensor.same_as(call.args[0]) and right.tensor.same_as(call.args[1]):
         return None
     return _matmul(graph, call, left, right)
-
-
-def _streamed_weight(graph: Graph, call: Any) -> Any:
-    """A large constant that is faster to read if it is stored transposed.
-
-    With a vector's worth of rows or so, each weight is used once and memory sets the pace. Stored
-    transposed, the weights are read in the order in which they lie.
-    """
-    weight, rows = graph.constant(call.args[1]), graph.shape(call.args[0])[-2:-1]
-    if weight is None or weight.ndim != 2 or weight.nbytes < _STREAMED_BYTES:
-        return None
-    return weight if rows and type(rows[0]) is int and rows[0] in _STREAMED_ROWS else None
 
 
 def _operand(graph: Graph, tensor: Any) -> _Operand:

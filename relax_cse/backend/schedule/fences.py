@@ -17,17 +17,19 @@ from relax_cse.backend.schedule.stages import Stage
 from relax_cse.ir.ffi import collect, handle
 
 _OPAQUE = "tirx.relax_cse_opaque"  # of a value and a tag
+_HELD = "tirx.relax_cse_held"
 # With one buffer on both sides, these become constants even within a stage.
 _CANCELLING = (tirx.Sub, tirx.EQ, tirx.NE)
 
-for _key, _value in {
-    "TCallEffectKind": 1,  # pure
-    "TVectorizable": True,
-    "TScriptPrinterName": _OPAQUE.removeprefix("tirx."),
-    "default.FLowerIntrinsic": lambda call: call.args[0],
-}.items():
-    if _OPAQUE not in tvm.ir.Op.list_op_names() or tvm.ir.Op.get(_OPAQUE).get_attr(_key) is None:
-        tvm.ir.register_op_attr(_OPAQUE, _key, _value)
+for _name, _effect in (_OPAQUE, 1), (_HELD, 2):  # one is pure, and the other seems to read state
+    for _key, _value in {
+        "TCallEffectKind": _effect,
+        "TVectorizable": True,
+        "TScriptPrinterName": _name.removeprefix("tirx."),
+        "default.FLowerIntrinsic": lambda call: call.args[0],
+    }.items():
+        if _name not in tvm.ir.Op.list_op_names() or tvm.ir.Op.get(_name).get_attr(_key) is None:
+            tvm.ir.register_op_attr(_name, _key, _value)
 
 
 def with_fences(kernel: tirx.PrimFunc) -> tirx.PrimFunc:
@@ -37,11 +39,11 @@ def with_fences(kernel: tirx.PrimFunc) -> tirx.PrimFunc:
     tags = itertools.count(2)
 
     def crossing(load: Any) -> Any:
-        return _opaque(load, next(tags)) if handle(load.source) in written else load
+        return opaque(load, next(tags)) if handle(load.source) in written else load
 
     def apart(node: Any) -> Any:
         is_plain = type(node.b) is tvm.ir.TensorLoad or getattr(node.b, "op", None) == _op()
-        return type(node)(node.a, _opaque(node.b, 1)) if is_plain and _is_float(node.b) else node
+        return type(node)(node.a, opaque(node.b, 1)) if is_plain and _is_float(node.b) else node
 
     def rewrite(block: s_tir.SBlock) -> s_tir.SBlock:
         stage, store = Stage(block), block.body
@@ -70,8 +72,8 @@ def with_wrapping(kernel: tirx.PrimFunc, is_llvm: bool) -> tirx.PrimFunc:
         if bits not in ("32", "64") or not collect(node, tvm.ir.TensorLoad):
             return node
         own, safe = f"int{bits}", f"int{2 * int(bits)}" if is_llvm else f"uint{bits}"
-        a, b = (_opaque(_opaque(x.astype(own), 0).astype(safe), 0) for x in (node.a, node.b))
-        return _opaque(type(node)(a, b), 0).astype(dtype)
+        a, b = (opaque(opaque(x.astype(own), 0).astype(safe), 0) for x in (node.a, node.b))
+        return opaque(type(node)(a, b), 0).astype(dtype)
 
     def in_store(store: Any) -> Any:
         total = getattr(getattr(store.value, "a", None), "source", None)
@@ -89,8 +91,13 @@ def _op() -> Any:
     return tvm.ir.Op.get(_OPAQUE)
 
 
-def _opaque(value: Any, tag: int) -> Any:
+def opaque(value: Any, tag: int) -> Any:
     return tirx.call_intrin(str(value.ty.dtype), _OPAQUE, value, tag)
+
+
+def held(value: Any) -> Any:
+    """To bind to a variable, which the simplifier would otherwise replace with it at every use."""
+    return tirx.call_intrin(str(value.ty.dtype), _HELD, value)
 
 
 def _is_float(value: Any) -> bool:

@@ -14,7 +14,7 @@ from relax_cse.backend.schedule.cpu import rules as cpu
 from relax_cse.backend.schedule.fences import with_fences, with_wrapping
 from relax_cse.backend.schedule.gpu import rules as gpu
 from relax_cse.backend.schedule.gpu.launches import with_safe_launches
-from relax_cse.backend.schedule.stages import copy, irregularity, is_regular, with_nests
+from relax_cse.backend.schedule.stages import RULE, copy, irregularity, is_regular, with_nests
 from relax_cse.ir.ffi import collect
 
 _Scheduled = tuple[tirx.PrimFunc, list[str], str]  # the kernel, its rules, and a note
@@ -73,7 +73,7 @@ def _skipped_if_empty(kernel: tirx.PrimFunc) -> tirx.PrimFunc:
 
 def _schedule(kernel: tirx.PrimFunc, target: Target, enabled: bool) -> _Scheduled:
     if kernel.attrs.get("tirx.is_scheduled"):
-        return kernel, ["its own"], ""
+        return kernel, [str(kernel.attrs.get(RULE, "its own"))], ""
     if kernel.attrs.get("tirx.is_host_func") or not collect(kernel.body, tirx.BufferStore):
         return kernel, [], "it leaves its work to the host or to other code"
     if targets.is_gpu(target):

@@ -13,6 +13,9 @@ from relax_cse.analysis.cost import NOMINAL_SIZE
 from relax_cse.analysis.kernels import is_pure_intrinsic, kernel_facts
 from relax_cse.ir.ffi import collect, handle, structural_equal
 
+RULE = "relax_cse.rule"  # the attribute that names what has generated a kernel
+FLOPS = "relax_cse.flops"  # and the one with the arithmetic of its sums of products
+
 
 class Stage:
     """A snapshot of one block. A primitive that changes the block makes it stale."""

@@ -12,6 +12,7 @@ from relax_cse.cli.render.listing import Line
 from relax_cse.ir.ffi import handle
 from relax_cse.pipeline.report import Report, op_rows, total_calls
 from relax_cse.rewrite.decisions import Decision
+from relax_cse.runtime.profiling import Profile
 
 _CHUNK = 100  # lines. The style sheet expects as many.
 
@@ -19,22 +20,41 @@ _CHUNK = 100  # lines. The style sheet expects as many.
 def render(title: str, before: tvm.IRModule, after: tvm.IRModule, report: Report) -> str:
     old, new = _Pane("b", listing.lines(before)), _Pane("a", listing.lines(after))
     held_back = _annotate(old, new, report)
+    notes = "".join(f"<p>{_prose(line)}</p>" for line in tables.notes(report))
+    body = f"""<div class="columns"><section>{_figures(report)}{notes}{held_back}</section>
+<section>{_chart(report)}</section></div>
+<div class="columns">
+<section><h2>Before <span class="faint"><span class="key merged"></span>merged
+<span class="key kept"></span>kept, with the reason</span></h2>{old.html()}</section>
+<section><h2>After</h2>{new.html()}</section></div>"""
+    return _page(title, "optimised by relax-cse", body)
+
+
+def render_profile(title: str, profile: Profile) -> str:
+    longest = max((each.seconds for each in profile.kernels), default=1)
+    rows = "".join(
+        f'<tr><th scope="row">{escape(each.name)} '
+        f'<span class="faint">{each.launches} of {[*each.shape]}</span></th>'
+        f'<td><div class="bar now" style="width:{each.seconds / longest:.1%}"></div></td>'
+        f"<td>{1e3 * each.seconds:.3f} ms, {each.seconds / profile.seconds:.1%}, "
+        f"{each.flops / each.seconds / 1e9:.1f} GFLOP/s</td></tr>"
+        for each in profile.kernels
+    )
+    heading = f"<h2>Time by kernel, of {1e3 * profile.seconds:.3f} ms</h2>"
+    return _page(title, "built by relax-cse", f'{heading}<table class="chart">{rows}</table>')
+
+
+def _page(title: str, subtitle: str, body: str) -> str:
     style = (
         importlib.resources.files("relax_cse.cli.render").joinpath("report.css").read_text("utf-8")
     )
-    notes = "".join(f"<p>{_prose(line)}</p>" for line in tables.notes(report))
     return f"""<!doctype html>
 <html lang="en"><head><meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
 <title>{escape(title)} - relax-cse</title><style>{style}</style></head><body>
-<h1>{escape(title)} <small>optimised by relax-cse</small></h1>
-<div class="columns"><section>{_figures(report)}{notes}{held_back}</section>
-<section>{_chart(report)}</section></div>
-<div class="columns">
-<section><h2>Before <span class="faint"><span class="key merged"></span>merged
-<span class="key kept"></span>kept, with the reason</span></h2>{old.html()}</section>
-<section><h2>After</h2>{new.html()}</section></div>
+<h1>{escape(title)} <small>{subtitle}</small></h1>
+{body}
 </body></html>
 """
 

@@ -49,12 +49,16 @@ def _of(op: Any) -> Callable[[Tensor, list[int], bool], Tensor]:
     return lambda x, axes, keep: emit(op(x.expr, axes, keep))
 
 
-def _extreme(op: Any, sign: int) -> Callable[[Tensor, list[int], bool], Tensor]:
+def extreme_reducer(sign: int) -> Any:
     """TVM's ops drop a NaN, and start from the largest finite float in place of infinity."""
 
     def better(a: Any, b: Any) -> Any:
         return tirx.Select(tirx.any(a > b if sign > 0 else a < b, tirx.isnan(a)), a, b)
 
+    return te.comm_reducer(better, lambda ty: tirx.const(-sign * math.inf, ty))
+
+
+def _extreme(op: Any, sign: int) -> Callable[[Tensor, list[int], bool], Tensor]:
     def make(x: Tensor, axes: list[int], keep: bool) -> Tensor:
         if not x.is_float:
             return _of(op)(x, axes, keep)
@@ -63,8 +67,7 @@ def _extreme(op: Any, sign: int) -> Callable[[Tensor, list[int], bool], Tensor]:
             over = {axis: te.reduce_axis((0, data.shape[axis]), f"k{axis}") for axis in axes}
             rest = iter(at)
             index = [over[axis] if axis in over else next(rest) for axis in range(x.ndim)]
-            reducer = te.comm_reducer(better, lambda ty: tirx.const(-sign * math.inf, ty))
-            return reducer(data(*index), axis=[*over.values()])
+            return extreme_reducer(sign)(data(*index), axis=[*over.values()])
 
         shape = [size for axis, size in enumerate(x.shape) if axis not in axes]
         result = compute(op.__name__, shape, element, x)

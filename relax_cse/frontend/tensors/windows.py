@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from tvm import relax
+from tvm import relax, te
 
 from relax_cse.frontend.tensors import layout, reductions, sizes
 from relax_cse.frontend.tensors.arithmetic import floor_divide, isnan, minimum, where, widened
@@ -107,8 +107,7 @@ def _spread(x: Tensor, axis: int, dilation: int, length: int) -> Tensor:
 def unfold(x: Tensor, windows: Sequence[Window], filler: Operand = 0) -> Tensor:
     """The last axes count windows, and new ones after them run through each window."""
     rank, first = len(windows), x.ndim - len(windows)
-    counts = [each.positions(length) for each, length in zip(windows, x.shape[first:], strict=True)]
-    widths = [(each.before, each.after + (each.stride - 1) * each.rounds_up) for each in windows]
+    counts, widths = _extent(x, windows)
     shape = [*x.shape[:first], *counts, *(each.size for each in windows)]
 
     def element(at: Any, data: Any) -> Any:
@@ -118,6 +117,15 @@ def unfold(x: Tensor, windows: Sequence[Window], filler: Operand = 0) -> Tensor:
     if 0 in shape:
         return layout.empty(shape, x.dtype)
     return compute("windows", shape, element, pad(x, widths, filler))
+
+
+def _extent(x: Tensor, windows: Sequence[Window]) -> tuple[list[Dim], list[tuple[Dim, Dim]]]:
+    """How many windows there are along each axis, and the padding that they read."""
+    lengths = x.shape[x.ndim - len(windows) :]
+    return (
+        [each.positions(length) for each, length in zip(windows, lengths, strict=True)],
+        [(each.before, each.after + (each.stride - 1) * each.rounds_up) for each in windows],
+    )
 
 
 def window_sum(x: Tensor, windows: Sequence[Window]) -> Tensor:
@@ -141,8 +149,22 @@ def average_pool(x: Tensor, windows: Sequence[Window], counts_padding: bool) -> 
 
 
 def max_pool(x: Tensor, windows: Sequence[Window]) -> Tensor:
-    unfolded = unfold(x, windows, reductions.lowest(x.dtype))
-    return reductions.amax(unfolded, range(-len(windows), 0))
+    rank, lowest = len(windows), reductions.lowest(x.dtype)
+    counts, widths = _extent(x, windows)
+    is_static = all(type(each.size) is int for each in windows)
+    if not (x.is_float and is_static and x.ndim == rank + 2) or 0 in [*x.shape, *counts]:
+        return reductions.amax(unfold(x, windows, lowest), range(-rank, 0))
+
+    def element(at: Any, data: Any) -> Any:
+        taps = [te.reduce_axis((0, each.size), f"k{axis}") for axis, each in enumerate(windows)]
+        places = zip(windows, at[1:-1], taps, strict=True)
+        value = data(at[0], *(i * w.stride + k * w.dilation for w, i, k in places), at[-1])
+        return reductions.extreme_reducer(1)(value, axis=taps)
+
+    # The channels come last, as in the convolutions around it, so a build drops both transposes.
+    padded = permute(pad(x, widths, lowest), [0, *range(2, rank + 2), 1])
+    pooled = compute("max_pool", [x.shape[0], *counts, x.shape[1]], element, padded)
+    return permute(pooled, [0, rank + 1, *range(1, rank + 1)])
 
 
 def max_pool_places(x: Tensor, windows: Sequence[Window], places: Tensor) -> Tensor:

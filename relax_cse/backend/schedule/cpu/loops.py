@@ -19,7 +19,7 @@ _FEW_TASKS = 8
 _SOFTMAX_MAXIMUM = re.compile(r"T_softmax_maxelem\d*$")
 _VECTOR_DTYPES = {"float32", "float64", "int32", "int64"}
 # TVM marks these as vectorisable, and then has no code for a vector of them.
-_SCALAR_ONLY = {"tirx.cosh", "tirx.sinh"}
+SCALAR_ONLY = {"tirx.cosh", "tirx.sinh"}
 
 
 def elementwise(sch: s_tir.Schedule, block: Any, registers: Registers, threads: bool) -> None:
@@ -178,4 +178,4 @@ def _has_vector_form(stage: Stage) -> bool:
         return False
     called = {*map(op_name, calls)}
     is_plain = all(str(value.ty.dtype) in _VECTOR_DTYPES for value in values)
-    return is_plain and called.isdisjoint(_SCALAR_ONLY)
+    return is_plain and called.isdisjoint(SCALAR_ONLY)

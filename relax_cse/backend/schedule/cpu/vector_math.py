@@ -14,11 +14,16 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
+from relax_cse.backend.schedule.fences import opaque
 from relax_cse.ir.ffi import op_name
 
 
 def with_vector_math(kernel: tirx.PrimFunc) -> tirx.PrimFunc:
-    return kernel.with_body(tvm_ffi.structural_map(kernel.body, (tvm.ir.Call, _expand)))
+    return kernel.with_body(expanded(kernel.body))
+
+
+def expanded(part: Any) -> Any:
+    return tvm_ffi.structural_map(part, (tvm.ir.Call, _expand))
 
 
 def _expand(call: Any) -> Any:
@@ -32,13 +37,17 @@ def _expand(call: Any) -> Any:
     return call
 
 
-def _fit(function: Callable[[float], float], end: float, degree: int) -> list[float]:
-    """Coefficients, lowest first, of a polynomial that is close to `function` from 0 to `end`."""
-    series = np.polynomial.Chebyshev.interpolate(np.vectorize(function), degree, [0, end])
+def _fit(
+    function: Callable[[float], float], end: float, degree: int, start: float = 0
+) -> list[float]:
+    """Coefficients, lowest first, of a polynomial that is close to `function` up to `end`."""
+    series = np.polynomial.Chebyshev.interpolate(np.vectorize(function), degree, [start, end])
     return [float(each) for each in series.convert(kind=np.polynomial.Polynomial).coef]
 
 
 _EXP = [1 / math.factorial(power) for power in range(8)]
+_ROUNDER = 1.5 * 2**23  # a sum with this is a whole number, which its last bits then hold
+_EXP_NEAR = [1.0, *_fit(lambda x: math.expm1(x) / x if x else 1.0, 0.35, 5, -0.35)]
 _ERF_NEAR = _fit(lambda square: math.erf(square**0.5) / square**0.5, 1, 6)
 _ERF_FAR = _fit(lambda excess: math.log(math.erfc(1 + excess)), 3, 8)
 _TANH_NEAR = _fit(lambda square: math.tanh(square**0.5) / square**0.5, 0.625**2, 5)
@@ -62,17 +71,35 @@ def _exp(x: Any) -> Any:
         return _polynomial(_EXP, rest) * _power_of_two(n >> 1) * _power_of_two(n - (n >> 1))
 
     value = _let(tirx.Select(matters, tirx.min(x, _float(89)), _float(0)), reduce)
-    return tirx.Select(matters, value, tirx.Select(tirx.isnan(x), x, _float(0)))
+    # A NaN is not less. TVM makes no vector of `isnan`.
+    return tirx.Select(matters, value, tirx.Select(opaque(x, 1) < 0.0, _float(0), x))
+
+
+def exp_of_negative(x: Any) -> Any:
+    """For a softmax, whose largest term is 1, so that a result too small to be normal may be 0."""
+    return _let(x, lambda x: tirx.Select(opaque(x < -87.0, 1), _float(0), _exp_in_range(x)))
+
+
+def _exp_in_range(x: Any) -> Any:
+    """Where the result is a normal number."""
+
+    def scale(shifted: Any) -> Any:
+        n = opaque(shifted, 1) - _ROUNDER
+        rest = x - n * _LN2_HIGH - n * _LN2_LOW
+        power = tirx.reinterpret("float32", (tirx.reinterpret("int32", shifted) + 127) << 23)
+        return _polynomial(_EXP_NEAR, rest) * power
+
+    return _let(x * (1 / math.log(2)) + _ROUNDER, scale)
 
 
 def _erf(x: Any) -> Any:
     excess = tirx.min(tirx.abs(x), _float(4)) - 1.0
-    far = 1.0 - _let(_polynomial(_ERF_FAR, excess), _exp)
+    far = 1.0 - _let(_polynomial(_ERF_FAR, excess), _exp_in_range)
     return _odd(x, 1, _ERF_NEAR, far)
 
 
 def _tanh(x: Any) -> Any:
-    far = 1.0 - 2.0 / (_let(tirx.min(tirx.abs(x), _float(10)) * 2.0, _exp) + 1.0)
+    far = 1.0 - 2.0 / (_let(tirx.min(tirx.abs(x), _float(10)) * 2.0, _exp_in_range) + 1.0)
     return _odd(x, 0.625, _TANH_NEAR, far)
 
 

@@ -1,0 +1,153 @@
+"""What a generated kernel takes over from its neighbours: layouts and masks before it, and
+elementwise ops and layouts after it."""
+
+import functools
+import heapq
+from collections.abc import Callable
+from typing import Any
+
+from relax_cse.analysis import types
+from relax_cse.analysis.cost import size_in_bytes
+from relax_cse.backend.graph.scalars import scalar_function
+from relax_cse.backend.kernels.operands import (
+    Apply,
+    Inexpressible,
+    Operand,
+    Output,
+    Strided,
+    mapped,
+    tensors,
+)
+from relax_cse.ir.ffi import handle, op_name
+from relax_cse.ir.graph import Node
+from relax_cse.rewrite.graph import NoMatch
+from relax_cse.rewrite.rewriter import Rewriter
+from relax_cse.rules.layout import BROADCAST, PERMUTE, RESHAPES
+from relax_cse.rules.slicing import SLICE, part_of
+from relax_cse.rules.terms import ELEMENTWISE, Graph, equal, order
+
+_LAYOUTS = {PERMUTE, *RESHAPES}
+_MAX_DEPTH = 8  # of elementwise ops before a kernel
+_MAX_EPILOGUE = 24
+
+
+def read(graph: Graph, expr: Any, depth: int = 0) -> Any:
+    """Through the ops that only move elements, and `depth` elementwise ones if they enlarge."""
+    plain = Strided.of(expr, graph.shape(expr))
+    call = graph.producer(expr, *_LAYOUTS, BROADCAST, SLICE, *(ELEMENTWISE if depth else ()))
+    if call is None or types.extents(call.args[0].ty) is None:
+        return plain
+    try:
+        if op_name(call) not in ELEMENTWISE:
+            return mapped(read(graph, call.args[0], depth), _forward(graph, call))
+        found = _applied(graph, call, lambda arg: read(graph, arg, depth - 1))
+    except Inexpressible:
+        return plain
+    sources = {handle(each.tensor): size_in_bytes(each.tensor.ty) for each in tensors(found)}
+    return (
+        found
+        if depth < _MAX_DEPTH or sum(sources.values()) < 0.6 * size_in_bytes(expr.ty)
+        else plain
+    )
+
+
+def read_lazily(graph: Graph, expr: Any) -> Any:
+    """A mask or a dequantised weight is worked out as it is needed, and never stored."""
+    found = read(graph, expr, _MAX_DEPTH)
+    return found if isinstance(found, Apply) else read(graph, expr)
+
+
+def _applied(graph: Graph, call: Any, operand: Callable[[Any], Operand]) -> Apply:
+    if (found := scalar_function(call)) is None:
+        raise Inexpressible
+    shape = graph.shape(call)
+    return Apply(
+        found[0], tuple(mapped(operand(x), lambda y: y.broadcast(shape)) for x in found[1])
+    )
+
+
+def _forward(graph: Graph, call: Any) -> Callable[[Strided], Strided]:
+    op, shape = op_name(call), graph.shape(call)
+    if op == PERMUTE:
+        return lambda x: x.permuted(order(graph, call))
+    if op != SLICE:
+        return lambda x: x.broadcast(shape) if op == BROADCAST else x.reshaped(shape)
+    if (part := part_of(graph, call)) is None:
+        raise Inexpressible
+    old = graph.shape(part.whole)
+    cuts = [
+        (axis, span) for axis, span in enumerate(part.spans) if not equal(span.length, old[axis])
+    ]
+    return lambda x: functools.reduce(lambda y, cut: y.sliced(cut[0], *cut[1]), cuts, x)
+
+
+def followers(rewriter: Rewriter, head: Node, taken: set[Node]) -> list[Node]:
+    """The longest run of calls after `head` of which only the last is needed elsewhere."""
+    users, chain, best = rewriter.graph.users, [head], 1
+    pending: list[tuple[int, Node]] = []
+    waiting = {head: {*users.get(head, ())}}  # the values that have users outside the chain
+    while len(chain) <= _MAX_EPILOGUE:
+        for user in waiting.get(chain[-1], ()):
+            if (user.position, user) not in pending:
+                heapq.heappush(pending, (user.position, user))
+        if not pending:
+            break
+        node = heapq.heappop(pending)[1]
+        if node in taken or node.scope is not head.scope or not rewriter.is_open(node):
+            break
+        if node.pattern is not None or types.extents(node.ty) is None or node.var is None:
+            break
+        own = [each for each in node.operands if each in waiting]
+        if node.op in _LAYOUTS:
+            if best != len(chain) or waiting[chain[-1]] != {node}:
+                break
+        elif node.op not in ELEMENTWISE or not _fits(node, own):
+            break
+        for each in own:
+            waiting[each].discard(node)
+        chain.append(node)
+        waiting = {each: left for each, left in waiting.items() if left} | {
+            node: {*users.get(node, ())}
+        }
+        best = len(chain) if len(waiting) == 1 else best
+    return chain[1:best]
+
+
+def _fits(node: Node, own: list[Node]) -> bool:
+    is_spelled = all(types.extents(each.ty) is not None for each in node.operands)
+    is_alike = is_spelled and all(types.have_equal_shapes(each.ty, node.ty) for each in own)
+    return is_alike and scalar_function(node.expr) is not None
+
+
+def output(graph: Graph, head: Node, chain: list[Node], start: Operand = None) -> Output:
+    """In the shape of `head`. The last of `chain` is the call that the rule is shown."""
+    inverses: list[Callable[[Strided], Strided]] = []
+
+    def back(x: Strided) -> Strided:
+        return functools.reduce(lambda y, inverse: inverse(y), inverses[::-1], x)
+
+    values: dict[int, Operand] = {handle(head.var): start}
+    for node in chain:
+        call = graph.context.draft.expr(node) if node is chain[-1] else graph.producer(node.var)
+        if call is None:
+            raise NoMatch
+        if node.op in _LAYOUTS:
+            values[handle(node.var)] = values[handle(call.args[0])]
+            inverses.append(_inverse(graph, call))
+            continue
+        function, args = scalar_function(call) or (None, [])
+        shape = graph.shape(call)
+        operands = (
+            values[handle(x)] if handle(x) in values else back(read(graph, x).broadcast(shape))
+            for x in args
+        )
+        values[handle(node.var)] = Apply(function, tuple(operands))  # type: ignore[arg-type]
+    last = [head, *chain][-1].var
+    return Output(values[handle(last)], back(Strided.of(None, graph.shape(last))))
+
+
+def _inverse(graph: Graph, call: Any) -> Callable[[Strided], Strided]:
+    if op_name(call) != PERMUTE:
+        return lambda x: x.reshaped(graph.shape(call.args[0]))
+    moved = order(graph, call)
+    return lambda x: x.permuted([*map(moved.index, range(len(moved)))])

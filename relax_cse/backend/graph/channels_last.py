@@ -1,0 +1,130 @@
+"""Puts the channels of a convolution last, and keeps them there for as long as the ops allow."""
+
+from typing import Any
+
+import numpy as np
+from tvm import relax
+
+from relax_cse.backend.graph.generated import is_convolution
+from relax_cse.ir.ffi import handle, op_name
+from relax_cse.rewrite.rule import Rule, rule
+from relax_cse.rules.layout import PERMUTE, join_permutes
+from relax_cse.rules.sinking import CONVOLUTIONS
+from relax_cse.rules.slicing import CONCAT, PAD, widths
+from relax_cse.rules.terms import (
+    ELEMENTWISE,
+    REDUCTIONS,
+    Graph,
+    along,
+    are_ones,
+    axes,
+    const,
+    like,
+    order,
+    own_axes,
+    permuted,
+)
+
+
+def rules() -> list[Rule]:
+    derived: dict[
+        int, tuple[Any, bool]
+    ] = {}  # by handle: whether a variable stems from a convolution
+
+    def stems(graph: Graph, expr: Any, depth: int = 8) -> bool:
+        if handle(expr) not in derived:
+            call = graph.producer(expr) if depth else None
+            args = (
+                []
+                if call is None
+                else graph.fields(call.args[0])
+                if op_name(call) == CONCAT
+                else call.args
+            )
+            found = op_name(call) in CONVOLUTIONS or any(stems(graph, x, depth - 1) for x in args)
+            derived[handle(expr)] = expr, found
+        return derived[handle(expr)][1]
+
+    def is_turned(graph: Graph, expr: Any, rank: int) -> bool:
+        """Whether `expr` is the result of one, with its channels put first again."""
+        inner = graph.producer(expr, PERMUTE)
+        return (
+            inner is not None
+            and order(graph, inner) == _first(rank)
+            and stems(graph, inner.args[0])
+        )
+
+    @rule(*ELEMENTWISE, *REDUCTIONS, CONCAT, PAD, of=PERMUTE)
+    def keep_channels_last(call: Any, graph: Graph) -> Any:
+        """f(to_first(x)) = to_first(f(x))"""
+        op = op_name(call)
+        args = graph.fields(call.args[0]) if op == CONCAT else [*call.args]
+        rank = max(len(graph.shape(each)) for each in args)
+        turned = [rank > 2 and is_turned(graph, each, rank) for each in args]
+        if not (all(turned) if op == CONCAT else any(turned)):
+            return None
+        new, first = [_channels_last(graph, each, rank) for each in args], _first(rank)
+        if op == CONCAT:
+            return permuted(
+                like(call, relax.Tuple(new), axis=first[axes(graph, call.attrs.axis, call)[0]]),
+                first,
+            )
+        if op == PAD:
+            sides = [widths(call)[2 * axis + side] for axis in _last(rank) for side in (0, 1)]
+            return (
+                permuted(like(call, *new, pad_width=sides), first)
+                if call.attrs.pad_mode == "constant"
+                else None
+            )
+        if op in ELEMENTWISE:
+            return permuted(like(call, *new), first)
+        mixed = own_axes(graph, call)
+        left = [axis for axis in _last(rank) if call.attrs.keepdims or axis not in mixed]
+        # The order of its terms decides which NaNs a maximum keeps.
+        if 1 in mixed and len(mixed) > 1:
+            return None
+        return permuted(
+            along(call, new, sorted(first[axis] for axis in mixed)),
+            [*map(left.index, sorted(left))],
+        )
+
+    return [convolve_channels_last, join_permutes, keep_channels_last]
+
+
+@rule(*CONVOLUTIONS)
+def convolve_channels_last(call: Any, graph: Graph) -> Any:
+    """conv(x, w) = to_first(conv(to_last(x), w))"""
+    context, attrs, (x, w) = graph.context, call.attrs, call.args
+    names = "DHW"[5 - len(graph.shape(call)) :]
+    image, kernel = f"N{names}C", f"{names}IO"
+    if (
+        attrs.out_layout == image
+        or context.effects.has_writes(context.site)
+        or not is_convolution(graph, call)
+    ):
+        return None
+    x = permuted(x, [*map(attrs.data_layout.index, image)])
+    w = permuted(w, [*map(attrs.kernel_layout.index, kernel)])
+    new = like(call, x, w, data_layout=image, kernel_layout=kernel, out_layout=image)
+    return permuted(new, [*map(image.index, attrs.out_layout)])
+
+
+def _first(rank: int) -> list[int]:
+    return [0, rank - 1, *range(1, rank - 1)]
+
+
+def _last(rank: int) -> list[int]:
+    return [0, *range(2, rank), 1]
+
+
+def _channels_last(graph: Graph, expr: Any, rank: int) -> Any:
+    shape = graph.shape(expr)
+    if are_ones(shape) and len(shape) < rank:
+        return expr
+    if (known := graph.constant(expr)) is not None:
+        return const(
+            np.moveaxis(known.reshape((1,) * (rank - len(shape)) + known.shape), 1, -1),
+            str(known.dtype),
+        )
+    whole = relax.op.expand_dims(expr, [*range(rank - len(shape))]) if len(shape) < rank else expr
+    return permuted(whole, _last(rank))

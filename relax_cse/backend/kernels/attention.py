@@ -1,0 +1,218 @@
+"""Attention in tiles, with a running softmax, so that the scores never go through memory.
+
+The vectors run along the queries. The keys and the values are then read where they lie, one scalar
+at a time, and a maximum or a sum over keys needs no step across the lanes of a vector.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from tvm import tirx
+
+from relax_cse.backend.kernels.code import ZERO, Code, Index, least, parts
+from relax_cse.backend.kernels.operands import Operand, Output, Strided, fixed, load, tensors
+from relax_cse.backend.kernels.tile import Tile
+from relax_cse.backend.schedule.cpu.vector_math import exp_of_negative
+from relax_cse.backend.schedule.fences import opaque
+from relax_cse.rules.terms import Size, equal
+
+_KEYS = 96  # of a block
+_LOW = tirx.const(-math.inf, "float32")
+# A score below the first weighs nothing beside one above the second, whatever its product was.
+_HIDDEN, _SEEN = -1e30, -1e20
+
+
+class Sizes(NamedTuple):
+    batch: Size
+    queries: Size
+    keys: Size
+    depth: Size  # of a query
+    width: Size  # of a value
+
+
+class Scores(NamedTuple):
+    """`function(product, *masks)` is a score. The masks have the axes (batch, key, query)."""
+
+    function: Callable[..., Any]
+    masks: list[Operand]
+    guard: str | None
+
+
+def attention(
+    code: Code,
+    sizes: Sizes,
+    query: Operand,
+    keys: Strided,
+    values: Strided,
+    scores: Scores,
+    output: Output,
+) -> None:
+    """The axes are (batch, depth, query), (batch, key, depth), (batch, width, key), and for the
+    output (batch, query, width). One stride leads along the last axis of the keys and the values.
+    """
+    tile = Tile.of(code, sizes.queries)
+    panels, width = parts(sizes.queries, tile.width), tile.width
+    code.flops = 2 * sizes.batch * sizes.queries * sizes.keys * (sizes.depth + sizes.width)
+    with code.tasks(sizes.batch * panels, code.flops // 16) as task:
+        batch, first = code.let(task // panels), code.let(task % panels * width)
+        is_whole = type(sizes.queries) is int and sizes.queries % width == 0
+        count = width if is_whole else code.let(least(width, sizes.queries - first))
+        state = _Panel(code, tile, sizes, scores, first, count)
+        state.gather(state.queries, fixed(code, query, batch), 0, sizes.depth)
+        masks = [fixed(code, each, batch) for each in scores.masks]
+        with code.loop(parts(sizes.keys, _KEYS)) as block:
+            start = code.let(block * _KEYS)
+            state.attend(keys.fixed(code, [batch]), values.fixed(code, [batch]), masks, start)
+        state.normalise()
+        with code.loop(count) as row:
+            output.write(
+                code,
+                (batch, first + row),
+                0,
+                sizes.width,
+                lambda at, lane: state.sums[(at + lane) * width + row],
+            )
+
+
+class _Panel:
+    """One tile's width of queries. Every buffer has a column for each."""
+
+    def __init__(
+        self, code: Code, tile: Tile, sizes: Sizes, scores: Scores, first: Index, count: Index
+    ) -> None:
+        self._code, self._tile, self._sizes, self._scores = code, tile, sizes, scores
+        self._first, self._count, self._width = first, count, tile.width
+        self.queries, self.sums, self._block = (
+            code.scratch(n * tile.width) for n in (sizes.depth, sizes.width, _KEYS)
+        )
+        self._peak, self._total = code.scratch(tile.width), code.scratch(tile.width)
+        self._set(self._peak, 0, lambda _: _LOW)
+        self._set(self._total, 0, lambda _: ZERO)
+        with code.loop(sizes.width) as row:
+            self._set(self.sums, row, lambda _: ZERO)
+
+    def gather(self, buffer: Any, operand: Operand, start: Index, rows: Index) -> None:
+        """Beyond the last query it repeats that, so that a tile is hidden if its real part is."""
+        code, count, width = self._code, self._count, self._width
+        with code.loop(rows) as row:
+            own, offset = fixed(code, operand, start + row), row * width
+
+            def copy(at: Index, lane: Index) -> None:
+                code.store(
+                    buffer,
+                    offset + at + lane,
+                    load(code, own, self._first + at, lane).astype("float32"),
+                )
+
+            code.across(count, copy)
+            with code.loop(width - count) as rest:
+                code.store(buffer, offset + count + rest, buffer[offset + count - 1])
+
+    def attend(self, keys: Strided, values: Strided, masks: list[Operand], start: Index) -> None:
+        code, width, block = self._code, self._width, self._block
+        count = code.let(least(_KEYS, self._sizes.keys - start))
+        readers = [self._reader(mask, start, count) for mask in masks]
+
+        def score(product: Any, key: Index, lane: Index) -> Any:
+            return self._scores.function(opaque(product, 1), *(read(key, lane) for read in readers))
+
+        with code.when(self._is_needed(score, count) if masks else True):
+            self._product(keys, start, count, 0, self._sizes.depth, self.queries, block, None)
+            peak, base, fade = (code.scratch(width) for _ in range(3))
+            self._set(peak, 0, lambda lane: self._peak[lane])
+            with code.loop(count) as key:
+                self._set(block, key, lambda lane: score(block[key * width + lane], key, lane))
+                self._set(peak, 0, lambda lane: tirx.max(block[key * width + lane], peak[lane]))
+            # While all that a query has seen is hidden, its weights are zeros, and not NaNs.
+            self._set(base, 0, lambda lane: tirx.Select(peak[lane] > _LOW, peak[lane], ZERO))
+            self._set(fade, 0, lambda lane: code.computed(exp_of_negative(self._peak[lane] - base[lane])))
+            self._set(self._peak, 0, lambda lane: peak[lane])
+            self._set(self._total, 0, lambda lane: self._total[lane] * fade[lane])
+            with code.loop(count) as key:
+                self._set(
+                    block, key, lambda lane: code.computed(exp_of_negative(block[key * width + lane] - base[lane]))
+                )
+                self._set(
+                    self._total, 0, lambda lane: self._total[lane] + block[key * width + lane]
+                )
+            self._product(values, 0, self._sizes.width, start, count, block, self.sums, fade)
+
+    def normalise(self) -> None:
+        code, width, total, guard = self._code, self._width, self._total, self._scores.guard
+        with code.loop(self._sizes.width) as row:
+
+            def result(lane: Index) -> Any:
+                plain = self.sums[row * width + lane] / total[lane]
+                if guard is None:
+                    return plain
+                is_kept = (
+                    total[lane] > ZERO
+                    if guard == "nan"
+                    else tirx.Not(opaque(total[lane] == ZERO, 1))
+                )
+                return tirx.Select(is_kept, plain, ZERO)
+
+            self._set(self.sums, row, result)
+
+    def _reader(self, mask: Operand, start: Index, count: Index) -> Callable[[Index, Index], Any]:
+        code = self._code
+        if not any(
+            (each.axes[1] and not equal(each.stride(1), 0)) or len(each.axes[1]) > 1
+            for each in tensors(mask)
+        ):
+            return lambda key, _: load(code, fixed(code, mask, start + key), 0, 0).astype("float32")
+        buffer = code.scratch(_KEYS * self._width)
+        self.gather(buffer, mask, start, count)
+        return lambda key, lane: buffer[key * self._width + lane]
+
+    def _is_needed(self, score: Callable[..., Any], count: Index) -> Any:
+        """Not if the masks hide the whole block from queries that have all seen something."""
+        code = self._code
+        needed = code.scratch(self._width)
+        self._set(needed, 0, lambda lane: tirx.Select(self._peak[lane] > _SEEN, ZERO, ZERO + 1))
+        with code.loop(count) as key:
+            self._set(
+                needed,
+                0,
+                lambda lane: tirx.Select(score(ZERO, key, lane) < _HIDDEN, needed[lane], ZERO + 1),
+            )
+        return sum((needed[lane] for lane in range(1, self._width)), needed[0]) > ZERO
+
+    def _product(
+        self,
+        left: Strided,
+        top: Index,
+        rows: Index,
+        start: Index,
+        depth: Index,
+        right: Any,
+        target: Any,
+        fade: Any,
+    ) -> None:
+        code, width = self._code, self._width
+
+        def row_at(row: Index) -> Callable[[Index], Any]:
+            offset = left.fixed(code, [top + row]).offset
+            return lambda k: code.buffer(left.tensor)[offset + (start + k) * left.stride(1)]
+
+        def finish(row: Index, column: int, total: Any) -> None:
+            at = code.vector(row * width + column)
+            code.store(
+                target,
+                at,
+                total if fade is None else target[at] * fade[code.vector(column)] + total,
+            )
+
+        self._tile.multiply(
+            code,
+            rows,
+            depth,
+            row_at,
+            lambda k, column: right[code.vector(k * width + column)],
+            finish,
+        )
+
+    def _set(self, buffer: Any, row: Index, value: Callable[[Index], Any]) -> None:
+        with self._code.each_lane(self._width) as lane:
+            self._code.store(buffer, row * self._width + lane, value(lane))

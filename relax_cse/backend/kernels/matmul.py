@@ -1,0 +1,258 @@
+"""Matmul, and convolution as a matmul whose rows are gathered windows.
+
+A task is a block of rows by a few panels of columns. For each stretch of the depth, it holds one
+panel in the first cache and runs every tile of rows past it. The epilogue then goes over the block.
+"""
+
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from tvm import tirx
+
+from relax_cse.analysis.cost import nominal
+from relax_cse.backend.kernels.code import ZERO, Code, Index, least, most, parts
+from relax_cse.backend.kernels.operands import Operand, Output, Strided, fixed, load, tensors
+from relax_cse.backend.kernels.tile import Tile
+from relax_cse.rules.terms import Size, equal
+
+_PANEL_BYTES = 24 << 10  # of a first cache of 32 KiB or more
+_MAX_ROWS, _MAX_COLUMNS = 144, 256  # of a block, whose operands then fit a second of 512 KiB
+_THREADS = 2, 4, 8  # for each of which the tasks should come out even
+
+
+class Sizes(NamedTuple):
+    batch: Size
+    rows: Size
+    depth: Size
+    columns: Size
+
+
+class Gathered(NamedTuple):
+    """Rows that `fill(code, scratch, offset, batch, row)` copies out."""
+
+    fill: Callable[[Code, Any, Index, Index, Index], None]
+    cycles: float  # for each element
+
+
+class Packed(NamedTuple):
+    """A constant of `packed`."""
+
+    tensor: Any
+    is_shared: bool  # by the whole batch
+
+
+def packed(weights: Any, width: int) -> Any:
+    """From (batch, depth, columns) to (batch, panel, depth, column), with zeros to fill the last."""
+    batch, depth, columns = weights.shape
+    result = np.zeros((batch, parts(columns, width), depth, width), "float32")
+    whole = columns // width
+    result[:, :whole] = (
+        weights[..., : whole * width].reshape(batch, depth, whole, width).swapaxes(1, 2)
+    )
+    result[:, whole:, :, : columns % width] = weights[:, None, :, whole * width :]
+    return result
+
+
+def rows_of(operand: Operand, depth: Size) -> Strided | Gathered:
+    """The left operand is read where it lies, if one stride leads along each row."""
+    if isinstance(operand, Strided) and len(operand.axes[2]) <= 1:
+        return operand
+
+    def fill(code: Code, scratch: Any, offset: Index, batch: Index, row: Index) -> None:
+        own = fixed(code, operand, batch, row)
+        code.across(
+            depth, lambda k, lane: code.store(scratch, offset + k + lane, load(code, own, k, lane))
+        )
+
+    return Gathered(fill, copy_cycles(operand))
+
+
+def copy_cycles(operand: Operand) -> float:
+    """For each element, when it is copied along its last axis."""
+    return sum(
+        0.15 if equal(x.stride(-1), 1) or equal(x.stride(-1), 0) else 1 for x in tensors(operand)
+    )
+
+
+def matmul(
+    code: Code, sizes: Sizes, left: Strided | Gathered, right: Operand | Packed, output: Output
+) -> None:
+    """The axes are (batch, row, depth), (batch, depth, column) and (batch, row, column)."""
+    tile, code.flops = Tile.of(code, sizes.columns), 2 * math.prod(sizes)
+    most_rows, panels_each = _block(sizes, tile, left, right)
+    panels, pitch = parts(sizes.columns, tile.width), panels_each * tile.width
+    down, across = parts(sizes.rows, most_rows), parts(panels, panels_each)
+    rows_each = code.let(parts(parts(sizes.rows, most(down, 1)), tile.height) * tile.height)
+    longest = _PANEL_BYTES // (4 * tile.width)
+    stretches = parts(sizes.depth, longest)
+    depth_each = code.let(parts(sizes.depth, most(stretches, 1)))
+    is_one_stretch = equal(stretches, 1)
+
+    with code.tasks(sizes.batch * down * across, math.prod(sizes) // 8) as task:
+        batch, place = code.let(task // (down * across)), task % (down * across)
+        # Each thread gets tasks that follow one another, and so a part of the larger operand.
+        is_tall = nominal(sizes.rows) > nominal(sizes.columns)
+        block, group = divmod_(place, across) if is_tall else divmod_(place, down)[::-1]
+        top, first_panel = code.let(block * rows_each), code.let(group * panels_each)
+        rows = code.let(_share(sizes.rows, rows_each, top))
+        own_panels = code.let(_share(panels, panels_each, first_panel))
+        sums = code.scratch(most_rows * pitch)
+        if not is_one_stretch:
+            code.across(rows * pitch, lambda at, lane: code.store(sums, at + lane, ZERO), pitch)
+        row_at = _left(code, sizes, left, batch, top, rows, most_rows)
+        copy = None if isinstance(right, Packed) else code.scratch(longest * tile.width)
+        with code.loop(stretches) as stretch, code.loop(own_panels) as panel:
+            start = code.let(stretch * depth_each)
+            depth, ahead = code.let(_share(sizes.depth, depth_each, start)), None
+            if isinstance(right, Packed):
+                number = (0 if right.is_shared else batch * panels) + first_panel + panel
+                buffer = code.buffer(right.tensor)
+                base = code.let((number * sizes.depth + start) * tile.width)
+                ahead = _prefetcher(code, buffer, base + sizes.depth * tile.width, tile)
+            else:
+                buffer, base = copy, 0
+                _pack(
+                    code,
+                    copy,
+                    fixed(code, right, batch),
+                    sizes,
+                    tile,
+                    start,
+                    depth,
+                    first_panel + panel,
+                )
+
+            def finish(row: Index, column: int, total: Any) -> None:
+                at = code.vector(row * pitch + panel * tile.width + column)
+                code.store(sums, at, total if is_one_stretch else sums[at] + total)
+
+            tile.multiply(
+                code,
+                rows,
+                depth,
+                lambda row: row_at(row, start),
+                lambda k, column: buffer[code.vector(base + k * tile.width + column)],
+                finish,
+                ahead,
+            )
+        first = code.let(first_panel * tile.width)
+        count = code.let(_share(sizes.columns, pitch, first))
+        step = math.gcd(sizes.columns, pitch) if type(sizes.columns) is int else 1
+        with code.loop(rows) as row:
+            output.write(
+                code,
+                (batch, top + row),
+                first,
+                count,
+                lambda at, lane: sums[row * pitch + at + lane],
+                step,
+            )
+
+
+def divmod_(index: Index, count: Index) -> tuple[Index, Index]:
+    return index // count, index % count
+
+
+def _share(total: Index, each: Index, start: Index) -> Index:
+    """How much of a part that begins at `start` lies within `total`."""
+    if type(total) is type(each) is int and (total <= each or total % each == 0):
+        return min(total, each)
+    return most(least(each, total - start), 0)
+
+
+def _left(
+    code: Code,
+    sizes: Sizes,
+    left: Strided | Gathered,
+    batch: Index,
+    top: Index,
+    rows: Index,
+    most_rows: int,
+) -> Callable[[Index, Index], Callable[[Index], Any]]:
+    """For a row of the block and a start in the depth, a function from a step to the element."""
+    if isinstance(left, Gathered):
+        # Rows that are a power of two apart would compete for the same lines of the cache.
+        pitch = parts(sizes.depth, 32) * 32 + 16
+        buffer, stride = code.scratch(most_rows * pitch), 1
+        with code.loop(rows) as each:
+            left.fill(code, buffer, code.let(each * pitch), batch, code.let(top + each))
+    else:
+        buffer, stride = code.buffer(left.tensor), left.stride(2)
+
+    def row_at(row: Index, start: Index) -> Callable[[Index], Any]:
+        offset = (
+            row * pitch
+            if isinstance(left, Gathered)
+            else left.fixed(code, (batch, top + row)).offset
+        )
+        return lambda k: buffer[offset + (start + k) * stride]
+
+    return row_at
+
+
+def _pack(
+    code: Code,
+    copy: Any,
+    right: Operand,
+    sizes: Sizes,
+    tile: Tile,
+    start: Index,
+    depth: Index,
+    panel: Index,
+) -> None:
+    first = code.let(panel * tile.width)
+    count = code.let(_share(sizes.columns, tile.width, first))
+    step = math.gcd(sizes.columns, tile.width) if type(sizes.columns) is int else 1
+    with code.loop(depth) as k:
+        own, offset = fixed(code, right, start + k), k * tile.width
+        if step < tile.width:  # stale bits could be denormal, and so slow
+            code.across(tile.width, lambda at, lane: code.store(copy, offset + at + lane, ZERO))
+        code.across(
+            count,
+            lambda at, lane: code.store(
+                copy, offset + at + lane, load(code, own, first + at, lane)
+            ),
+            step,
+        )
+
+
+def _prefetcher(code: Code, buffer: Any, base: Index, tile: Tile) -> Callable[[Index], None]:
+    """Brings the next panel to the second cache. To ask for one that is not there does no harm."""
+
+    def ahead(k: Index) -> None:
+        for column in range(0, tile.width, 16):
+            address = tirx.address_of(buffer[base + k * tile.width + column])
+            code.add(tirx.Evaluate(tirx.call_intrin("void", "tirx.prefetch", address, 0, 2, 1)))
+
+    return ahead
+
+
+def _block(
+    sizes: Sizes, tile: Tile, left: Strided | Gathered, right: Operand | Packed
+) -> tuple[int, int]:
+    """The rows and the panels of a task, for which the slowest thread is soonest done."""
+    batch, rows, _, columns = map(nominal, sizes)
+    batch = batch if type(sizes.batch) is int else 1
+    panels = parts(columns, tile.width)
+    for_left = left.cycles if isinstance(left, Gathered) else 0.1
+    for_right = 0.15 if isinstance(right, Packed) else copy_cycles(right)
+
+    def cycles(choice: tuple[int, int]) -> float:
+        height, each = choice
+        tasks, width = batch * parts(rows, height) * parts(panels, each), each * tile.width
+        one = (
+            min(height, rows) * (width / (2 * tile.width / tile.vectors) + for_left)
+            + width * for_right
+        )
+        return float(sum(parts(tasks, count) * one * count / count**0.5 for count in _THREADS))
+
+    fewest = parts(rows, _MAX_ROWS)
+    downs = range(fewest, fewest + 8) if type(sizes.rows) is int else [fewest]
+    heights = {parts(parts(rows, down), tile.height) * tile.height for down in downs}
+    return min(
+        itertools.product(sorted(heights), range(1, min(panels, _MAX_COLUMNS // tile.width) + 1)),
+        key=cycles,
+    )

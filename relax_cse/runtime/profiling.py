@@ -1,0 +1,123 @@
+"""Where the time of a call goes, kernel by kernel."""
+
+import time
+from collections import defaultdict
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import tvm
+import tvm_ffi
+from rich.table import Table
+from tvm import relax, s_tir, tirx
+
+from relax_cse.backend.build import Executable
+from relax_cse.backend.schedule.stages import FLOPS
+from relax_cse.ir.ffi import handle
+from relax_cse.runtime import threads as pools
+from relax_cse.runtime.library import opened
+from relax_cse.runtime.model import checked, placed
+from relax_cse.support.tables import as_text, table
+
+# At least. Each launch counts with its fastest, and new threads take a while to find their cores.
+_ROUNDS, _SECONDS = 5, 0.5
+
+
+class KernelTime(NamedTuple):
+    name: str  # which lists the ops that it was made from
+    shape: tuple[int, ...]  # of its result
+    launches: int
+    seconds: float  # of all those
+    flops: float
+
+
+@dataclass(frozen=True)
+class Profile:
+    kernels: tuple[KernelTime, ...]  # the slowest first
+
+    @property
+    def seconds(self) -> float:
+        return sum(each.seconds for each in self.kernels)
+
+    def _table(self) -> Table:
+        rows = [
+            (
+                each.name,
+                " x ".join(map(str, each.shape)),
+                each.launches,
+                f"{1e3 * each.seconds:.3f}",
+                f"{each.seconds / self.seconds:.1%}",
+                f"{each.flops / each.seconds / 1e9:.1f}",
+            )
+            for each in self.kernels
+        ]
+        return table(("Kernel", "Result", "Launches", "Time (ms)", "Share", "GFLOP/s"), rows)
+
+    def __str__(self) -> str:
+        return as_text(self._table())
+
+
+def profile(
+    executable: Executable, inputs: Mapping[str, Any], threads: int | None = None
+) -> Profile:
+    """Time each kernel within whole calls, so that it finds the caches as it does in use.
+
+    Args:
+        executable: What `build` returns.
+        inputs, threads: As for `Model`.
+    """
+    if not isinstance(executable, Executable):
+        raise TypeError(f"only what `build` returns can be profiled, not {executable!r}")
+    pools.check(threads)
+    library = opened(executable)
+    device = library.device_named(library.device or "cpu")
+    arguments = [placed(*each, device) for each in checked(library.inputs, inputs)]
+    kernels = {var.name_hint: each for var, each in executable._kernels.functions_items()}
+    times: defaultdict[tuple[str, Any, int], list[float]] = defaultdict(list)
+    launches: list[tuple[str, Any]] = []
+    start = 0.0
+
+    def watch(_: Any, name: str, is_before: bool, __: Any, *args: Any) -> None:
+        nonlocal start
+        if name in kernels:
+            device.sync()
+            if not is_before:
+                times[*launches[-1], len(launches)].append(time.perf_counter() - start)
+                return
+            launches.append((name, tuple(tuple(getattr(x, "shape", None) or ()) for x in args)))
+            numbers[launches[-1]] = [getattr(x, "shape", x) for x in args]
+            start = time.perf_counter()
+
+    numbers: dict[tuple[str, Any], list[Any]] = {}
+    machine = relax.VirtualMachine(library.module, device)
+    machine.set_instrument(watch)
+    with ThreadPoolExecutor(1, "relax_cse", pools.configure, (threads,)) as thread:
+        rounds, end = 0, time.perf_counter() + _SECONDS
+        while (rounds := rounds + 1) <= _ROUNDS or time.perf_counter() < end:
+            launches.clear()
+            thread.submit(machine[library.function], *arguments).result()
+    best: defaultdict[tuple[str, Any], list[float]] = defaultdict(list)
+    for (name, shapes, _), seconds in times.items():
+        best[name, shapes].append(min(seconds))
+    found = (
+        KernelTime(name, shapes[-1], len(each), sum(each), len(each) * _flops(kernels[name], numbers[name, shapes]))
+        for (name, shapes), each in best.items()
+    )
+    return Profile(tuple(sorted(found, key=lambda each: -each.seconds)))
+
+
+def _flops(kernel: tirx.PrimFunc, given: list[Any]) -> float:
+    """`given` has the shape of each tensor, and the value of each scalar."""
+    values = {}
+    for param, each in zip(kernel.params, given, strict=False):
+        pairs = zip(param.ty.shape, each, strict=False) if hasattr(param.ty, "shape") else [(param, each)]
+        values |= {handle(var): tirx.const(n, var.ty.dtype) for var, n in pairs if type(var) is tvm.ir.Var and type(n) is int}
+    count = kernel.attrs.get(FLOPS, kernel.body)
+    count = tvm_ffi.structural_map(count, (tvm.ir.Var, lambda var: values.get(handle(var), var)))
+    if FLOPS in kernel.attrs:
+        return float(getattr(count, "value", count))
+    try:
+        return float(s_tir.analysis.estimate_tir_flops(count))
+    except RuntimeError:  # it knows few kinds of statement
+        return 0.0
