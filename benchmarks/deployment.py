@@ -28,11 +28,20 @@ def against_peers(names: list[str], folder: Path, threads: int, rounds: int) -> 
         built = relax_cse.build(mod)
         model, building = relax_cse.Model(built, threads=threads), time.perf_counter() - start
         others = [each(path, inputs, threads) for each in peers.RUNTIMES.values()]
-        ours, *rest = best_seconds_in_bursts([functools.partial(model.run, inputs), *others], rounds)
+        ours, *rest = best_seconds_in_bursts(
+            [functools.partial(model.run, inputs), *others], rounds
+        )
         error = files.error([*model.run(inputs).values()], files.own_runtime(path, inputs))
         ratios.append(ours / min(rest))
         cells = (f"{1e3 * each:.1f}" for each in (ours, *rest))
-        row(name, *cells, f"{ratios[-1]:.2f}", f"{error:.0e}", built.report.launches, f"{building:.0f}")
+        row(
+            name,
+            *cells,
+            f"{ratios[-1]:.2f}",
+            f"{error:.0e}",
+            built.report.launches,
+            f"{building:.0f}",
+        )
     print(f"\nGeometric mean: {statistics.geometric_mean(ratios):.2f}")
 
 
@@ -45,7 +54,9 @@ def against_static(folder: Path, threads: int, rounds: int) -> None:
         inputs = {port.name: np.ones((1, length), "int64") for port in dynamic.inputs}
         mod = relax_cse.load(path, shapes={name: x.shape for name, x in inputs.items()})
         models = relax_cse.Model(relax_cse.build(mod), threads=threads), dynamic
-        first, second = best_seconds_in_bursts([functools.partial(x.run, inputs) for x in models], rounds)
+        first, second = best_seconds_in_bursts(
+            [functools.partial(x.run, inputs) for x in models], rounds
+        )
         row(length, f"{1e3 * first:.2f}", f"{1e3 * second:.2f}", f"{second / first:.2f}")
 
 

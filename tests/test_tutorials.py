@@ -23,7 +23,7 @@ def test_each_tutorial_meets_its_own_assertions(name, capsys):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/api.md", "docs/optimize.md", "docs/pipeline.md"]
+    "page", ["README.md", "docs/api.md", "docs/optimize.md", "docs/pipeline.md", "docs/rules.md"]
 )
 def test_examples_in_the_manual_run(page):
     names = runpy.run_path(str(ROOT / "tutorials" / "first_pass.py"))

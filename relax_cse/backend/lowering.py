@@ -47,7 +47,13 @@ _LAST_BITS = [*normalisation.LAYER_NORM, *normalisation.RMS_NORM, *weights.RULES
 class Lowering:
     """One module on its way to a target. The stages leave their findings here."""
 
-    def __init__(self, target: Target, optimize: bool | tvm.transform.Pass, schedule: bool, generate: bool = True) -> None:
+    def __init__(
+        self,
+        target: Target,
+        optimize: bool | tvm.transform.Pass,
+        schedule: bool,
+        generate: bool = True,
+    ) -> None:
         self._target, self.schedule, self._generate = target, schedule, generate
         self._optimize = Optimize() if optimize is True else optimize
         self._prepares = optimize is not False

@@ -25,7 +25,9 @@ _PAUSE = 0.15  # for the threads of the last runtime to stop spinning
 _TIMEOUT = 3600.0
 
 
-def inputs_for(mod: tvm.IRModule, given: dict[str, Any] | None, terminal: Terminal) -> dict[str, Any]:
+def inputs_for(
+    mod: tvm.IRModule, given: dict[str, Any] | None, terminal: Terminal
+) -> dict[str, Any]:
     """Those that the user gave, or generated ones. Either way, their shapes are told."""
     if (name := description.entry(mod)) is None:
         raise InputError("there is no public function to time")
@@ -45,7 +47,12 @@ def inputs_for(mod: tvm.IRModule, given: dict[str, Any] | None, terminal: Termin
 
 
 def compare(
-    mod: tvm.IRModule, ours: Any, target: Any, inputs: dict[str, Any], onnx: Path | None, terminal: Terminal
+    mod: tvm.IRModule,
+    ours: Any,
+    target: Any,
+    inputs: dict[str, Any],
+    onnx: Path | None,
+    terminal: Terminal,
 ) -> dict[str, Any]:
     """The seconds for a call of each, in its best round. None if the stock build does not run."""
     device = tvm.device(targets.resolve(target).get_target_device_type())

@@ -74,7 +74,7 @@ def profile(
     device = library.device_named(library.device or "cpu")
     arguments = [placed(*each, device) for each in checked(library.inputs, inputs)]
     kernels = {var.name_hint: each for var, each in executable._kernels.functions_items()}
-    times: defaultdict[tuple[str, Any, int], list[float]] = defaultdict(list)
+    times: defaultdict[tuple[tuple[str, Any], int], list[float]] = defaultdict(list)
     launches: list[tuple[str, Any]] = []
     start = 0.0
 
@@ -83,7 +83,7 @@ def profile(
         if name in kernels:
             device.sync()
             if not is_before:
-                times[*launches[-1], len(launches)].append(time.perf_counter() - start)
+                times[launches[-1], len(launches)].append(time.perf_counter() - start)
                 return
             launches.append((name, tuple(tuple(getattr(x, "shape", None) or ()) for x in args)))
             numbers[launches[-1]] = [getattr(x, "shape", x) for x in args]
@@ -98,10 +98,16 @@ def profile(
             launches.clear()
             thread.submit(machine[library.function], *arguments).result()
     best: defaultdict[tuple[str, Any], list[float]] = defaultdict(list)
-    for (name, shapes, _), seconds in times.items():
+    for ((name, shapes), _), seconds in times.items():
         best[name, shapes].append(min(seconds))
     found = (
-        KernelTime(name, shapes[-1], len(each), sum(each), len(each) * _flops(kernels[name], numbers[name, shapes]))
+        KernelTime(
+            name,
+            shapes[-1],
+            len(each),
+            sum(each),
+            len(each) * _flops(kernels[name], numbers[name, shapes]),
+        )
         for (name, shapes), each in best.items()
     )
     return Profile(tuple(sorted(found, key=lambda each: -each.seconds)))
@@ -109,10 +115,18 @@ def profile(
 
 def _flops(kernel: tirx.PrimFunc, given: list[Any]) -> float:
     """`given` has the shape of each tensor, and the value of each scalar."""
-    values = {}
+    values: dict[int, Any] = {}
     for param, each in zip(kernel.params, given, strict=False):
-        pairs = zip(param.ty.shape, each, strict=False) if hasattr(param.ty, "shape") else [(param, each)]
-        values |= {handle(var): tirx.const(n, var.ty.dtype) for var, n in pairs if type(var) is tvm.ir.Var and type(n) is int}
+        pairs = (
+            zip(param.ty.shape, each, strict=False)
+            if hasattr(param.ty, "shape")
+            else [(param, each)]
+        )
+        values |= {
+            handle(var): tirx.const(n, var.ty.dtype)
+            for var, n in pairs
+            if type(var) is tvm.ir.Var and type(n) is int
+        }
     count = kernel.attrs.get(FLOPS, kernel.body)
     count = tvm_ffi.structural_map(count, (tvm.ir.Var, lambda var: values.get(handle(var), var)))
     if FLOPS in kernel.attrs:

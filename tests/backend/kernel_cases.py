@@ -33,7 +33,7 @@ UNARY = [
 
 
 class Case:
-    """A value is a pair of an expression and a tensor. A size is a pair of a symbol and a number."""
+    """A value pairs an expression with a tensor, and a size pairs a symbol with a number."""
 
     def __init__(self, seed):
         self.random, self.rng = random.Random(seed), np.random.default_rng(seed)
@@ -96,10 +96,9 @@ class Case:
 
     def convolution(self):
         rank, pick = self.random.choice([1, 2, 2, 2, 3]), self.random.choice
-        groups, inputs, outputs = pick(
-            [(1, pick(SIZES), pick(SIZES)), (pick([2, 4]), pick([1, 3, 8]), pick([2, 5, 16]))]
-            + [(pick(SIZES), 1, 1)]
-        )
+        plain, depthwise = (1, pick(SIZES), pick(SIZES)), (pick(SIZES), 1, 1)
+        grouped = pick([2, 4]), pick([1, 3, 8]), pick([2, 5, 16])
+        groups, inputs, outputs = pick([plain, grouped, depthwise])
         taps, strides, dilations, before, after = (
             [pick(choices) for _ in range(rank)]
             for choices in ([1, 3, 3, 2, 5], [1, 1, 2, 3], [1, 1, 2], [0, 1, 3], [0, 1, 2])

@@ -99,7 +99,12 @@ KERNELS = {
         "n 9 11 4",
         "3 3 4 16",
     ),
-    "depthwise": ("depthwise convolution", "R.nn.conv2d(a, b, groups=6, padding=1)", "1 6 9 19", "6 1 3 3"),
+    "depthwise": (
+        "depthwise convolution",
+        "R.nn.conv2d(a, b, groups=6, padding=1)",
+        "1 6 9 19",
+        "6 1 3 3",
+    ),
     "pooling": ("reduction", "R.nn.max_pool2d(R.exp(a), 3, 2, padding=1)", "1 3 12 17"),
     "softmax": ("softmax", "R.nn.softmax(a)", "7 128"),
     "softmax of doubles": ("reduction", "R.nn.softmax(a)", "7 128 float64"),

@@ -109,7 +109,7 @@ def test_a_constant_is_packed_unless_it_may_be_written(written):
     tvm.register_global_func("test.double", lambda t: t.copyfrom(t.numpy() * 2), override=True)
     mod, weight = with_weight(written)
     built, (x,) = build(mod), arguments(mod)
-    assert built._kernels["matmul"].script().count("prefetch") > 0 or written
+    assert ("prefetch" in built._kernels["matmul"].script()) != written
     assert_close(run(built, [x]), [x @ weight * (1 + written), x])
 
 

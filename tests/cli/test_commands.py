@@ -117,6 +117,14 @@ def test_build_writes_a_library_that_runs_and_times_it(run):
     np.testing.assert_allclose(result, np.sin([[2, 2, 3, 2]] * 2), rtol=1e-5)
 
 
+def test_build_profiles_and_draws_a_chart(run):
+    status, out, err = run("build", "twins.py", "--profile", "--html", "profile.html", "--json")
+    assert status == 0 and "GFLOP/s" in err and "Timing `main` with x [2, 4]" in err
+    names = [each["name"] for each in json.loads(out)["profile"]]
+    with open("profile.html") as page:
+        assert names and names[0] in page.read()
+
+
 def test_build_for_a_gpu_that_is_not_here(run):
     status, _, err = run("build", "twins.py", "--target=cuda", "--arch=sm_90", "-o", "model.so")
     assert status == 0 and "sm_90" in err and os.path.getsize("model.so")

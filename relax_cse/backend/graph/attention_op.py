@@ -16,8 +16,16 @@ def spell_attention(call: Any, graph: Graph) -> Any:
     attrs, (query, keys, values, *bias) = call.attrs, call.args
     (_, count, heads, depth), (_, length, own_heads, _) = graph.shape(query), graph.shape(keys)
     is_plain = {graph.dtype(each) for each in call.args} == {"float32"} and type(depth) is int
-    offsets = {None: 0, "TopLeft": 0, "BottomRight": size(tirx.abs(tirx.const(0, "int64") + count - length))}
-    if not (is_plain and depth and equal(heads, own_heads)) or attrs.window_size is not None or attrs.causal_mask not in offsets:
+    offsets = {
+        None: 0,
+        "TopLeft": 0,
+        "BottomRight": size(tirx.abs(tirx.const(0, "int64") + count - length)),
+    }
+    if (
+        not (is_plain and depth and equal(heads, own_heads))
+        or attrs.window_size is not None
+        or attrs.causal_mask not in offsets
+    ):
         return None
     scale = depth**-0.5 if attrs.scale is None else attrs.scale.value
     scores = relax.op.matmul(permuted(query, _HEADS_FIRST), permuted(keys, [0, 2, 3, 1]))

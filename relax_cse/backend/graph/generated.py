@@ -30,7 +30,7 @@ from relax_cse.rewrite.graph import NoMatch
 from relax_cse.rewrite.rewriter import Rewriter, Sweep
 from relax_cse.rewrite.rule import Rule, rule, step
 from relax_cse.rules import attention as patterns
-from relax_cse.rules.terms import Graph, Size, const, equal, own_axes, scalar, size
+from relax_cse.rules.terms import Graph, Size, const, equal, own_axes, scalar
 
 # Any longer sum is left to the schedules, which add it up in float64.
 _LONGEST = 1 << 16

@@ -57,11 +57,7 @@ def _legalised(key: Any) -> Callable[..., Any] | None:
         return None
     kernel = builder.get()[legal.args[0]]
     called = {*map(op_name, collect(kernel.body, tvm.ir.Call))}
-    if (
-        not is_regular(kernel)
-        or called & SCALAR_ONLY
-        or collect(kernel.body, tirx.Let, tirx.Bind)
-    ):
+    if not is_regular(kernel) or called & SCALAR_ONLY or collect(kernel.body, tirx.Let, tirx.Bind):
         return None
     places = {handle(param): at for at, param in enumerate(key.key.params)}
     given = [*legal.args[1].fields]
@@ -71,12 +67,16 @@ def _legalised(key: Any) -> Callable[..., Any] | None:
 
     def function(*values: Any) -> Any:
         known = {
-            handle(param): values[places[handle(x)]] if handle(x) in places else tirx.const(x.value.numpy().item(), dtype_of(x.ty))
+            handle(param): values[places[handle(x)]]
+            if handle(x) in places
+            else tirx.const(x.value.numpy().item(), dtype_of(x.ty))
             for param, x in zip(kernel.params, given, strict=False)
         }
         for store in stores:
             rule = tvm.ir.TensorLoad, lambda load: known.get(handle(load.source), load)
-            known[handle(store.buffer)] = tvm_ffi.structural_map(store.value, [rule, (tvm.ir.Call, _selected)])
+            known[handle(store.buffer)] = tvm_ffi.structural_map(
+                store.value, [rule, (tvm.ir.Call, _selected)]
+            )
         return known[handle(kernel.params[-1])]
 
     return function

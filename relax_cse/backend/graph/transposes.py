@@ -8,8 +8,7 @@ from tvm import relax, te, tirx
 from relax_cse.backend.graph.te_calls import call_te
 from relax_cse.ir.ffi import typed
 from relax_cse.rewrite.rule import rule
-from relax_cse.rules.terms import Graph, const, equal, order, reshaped
-
+from relax_cse.rules.terms import Graph, equal, order, reshaped
 
 
 class _Operand(NamedTuple):

@@ -126,12 +126,18 @@ class _Panel:
                 self._set(peak, 0, lambda lane: tirx.max(block[key * width + lane], peak[lane]))
             # While all that a query has seen is hidden, its weights are zeros, and not NaNs.
             self._set(base, 0, lambda lane: tirx.Select(peak[lane] > _LOW, peak[lane], ZERO))
-            self._set(fade, 0, lambda lane: code.computed(exp_of_negative(self._peak[lane] - base[lane])))
+            self._set(
+                fade, 0, lambda lane: code.computed(exp_of_negative(self._peak[lane] - base[lane]))
+            )
             self._set(self._peak, 0, lambda lane: peak[lane])
             self._set(self._total, 0, lambda lane: self._total[lane] * fade[lane])
             with code.loop(count) as key:
                 self._set(
-                    block, key, lambda lane: code.computed(exp_of_negative(block[key * width + lane] - base[lane]))
+                    block,
+                    key,
+                    lambda lane: code.computed(
+                        exp_of_negative(block[key * width + lane] - base[lane])
+                    ),
                 )
                 self._set(
                     self._total, 0, lambda lane: self._total[lane] + block[key * width + lane]

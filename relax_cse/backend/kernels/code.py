@@ -1,4 +1,4 @@
-"""Writes the statements of one kernel. Sizes and indices are Python integers wherever they can be."""
+"""Writes the statements of one kernel. Sizes and indices are Python integers where possible."""
 
 import contextlib
 import math
@@ -75,6 +75,10 @@ class Code:
     def store(self, buffer: Any, index: Index, value: Any) -> None:
         self.add(tirx.BufferStore(buffer, value, [_expr(index)]))
 
+    def clear(self, buffer: Any, count: Index, start: Index = 0) -> None:
+        """Whole vectors."""
+        self.across(count, lambda at, lane: self.store(buffer, start + at + lane, ZERO), self.lanes)
+
     def vector(self, index: Index) -> Any:
         return tirx.Ramp(_expr(index), _expr(1), self.lanes)
 
@@ -88,7 +92,7 @@ class Code:
         return var
 
     def computed(self, value: Any) -> Any:
-        """A variable for what may call functions. TVM fails on one `Let` in the value of another."""
+        """A variable for what may call functions. TVM fails on a `Let` in the value of another."""
         known: dict[int, Any] = {}
 
         def lifted(let: Any) -> Any:
@@ -139,10 +143,13 @@ class Code:
         if condition is not False:
             self.add(body[0] if condition is True else tirx.IfThenElse(condition, body[0], None))
 
-    def across(self, count: Index, body: Callable[[Index, Index], None], step: int = 1, vectors: int = 1) -> None:
+    def across(
+        self, count: Index, body: Callable[[Index, Index], None], step: int = 1, vectors: int = 1
+    ) -> None:
         """`body(start, lane)` for whole vectors, and then for the rest one by one.
 
-        `count` is known to be a multiple of `step`, and of several `vectors` if those are asked for.
+        `count` is known to be a multiple of `step`, and of several `vectors` if those are asked
+        for.
         """
         width = self.lanes * vectors
         with self.loop(count // width) as vector, self.each_lane(width) as lane:

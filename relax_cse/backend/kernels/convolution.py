@@ -40,7 +40,7 @@ def unravelled(code: Code, index: Index, lengths: Sequence[Size]) -> list[Index]
 
 
 def windows_of(image: Operand, windows: Sequence[Window], channels: int) -> Gathered:
-    """A row for each result, by tap and then by channel. The axes are (group, image, ..., channel)."""
+    """A row for each result, by tap and channel. The axes are (group, image, ..., channel)."""
 
     def fill(code: Code, scratch: Any, offset: Index, group: Index, row: Index) -> None:
         number, *result = unravelled(code, row, [each.count for each in windows])
@@ -129,10 +129,8 @@ def depthwise(
         own, patch = code.scratch(taps * width), code.scratch(down.reach(rows_each) * line * width)
         sums = code.scratch(tiles * results * width)
         if channels % width:  # stale bits could be denormal, and so slow
-            for buffer, length in (own, taps), (patch, down.reach(rows_each) * line):
-                code.across(
-                    length * width, lambda at, lane, b=buffer: code.store(b, at + lane, ZERO), width
-                )  # type: ignore[misc]
+            code.clear(own, taps * width)
+            code.clear(patch, down.reach(rows_each) * line * width)
         with code.loop(taps) as tap:
             _copy(code, own, tap * width, fixed(code, weights, tap), first, count, [])
         with code.loop(down.reach(rows)) as y, code.loop(line) as x:

@@ -13,7 +13,7 @@ import numpy as np
 from tvm import tirx
 
 from relax_cse.analysis.cost import nominal
-from relax_cse.backend.kernels.code import ZERO, Code, Index, least, most, parts
+from relax_cse.backend.kernels.code import Code, Index, least, most, parts
 from relax_cse.backend.kernels.operands import Operand, Output, Strided, fixed, load, tensors
 from relax_cse.backend.kernels.tile import Tile
 from relax_cse.rules.terms import Size, equal
@@ -45,7 +45,7 @@ class Packed(NamedTuple):
 
 
 def packed(weights: Any, width: int) -> Any:
-    """From (batch, depth, columns) to (batch, panel, depth, column), with zeros to fill the last."""
+    """From (batch, depth, columns) to (batch, panel, depth, column), filled up with zeros."""
     batch, depth, columns = weights.shape
     result = np.zeros((batch, parts(columns, width), depth, width), "float32")
     whole = columns // width
@@ -101,7 +101,7 @@ def matmul(
         own_panels = code.let(_share(panels, panels_each, first_panel))
         sums = code.scratch(most_rows * pitch)
         if not is_one_stretch:
-            code.across(rows * pitch, lambda at, lane: code.store(sums, at + lane, ZERO), pitch)
+            code.clear(sums, rows * pitch)
         row_at = _left(code, sizes, left, batch, top, rows, most_rows)
         copy = None if isinstance(right, Packed) else code.scratch(longest * tile.width)
         with code.loop(stretches) as stretch, code.loop(own_panels) as panel:
@@ -209,7 +209,7 @@ def _pack(
     with code.loop(depth) as k:
         own, offset = fixed(code, right, start + k), k * tile.width
         if step < tile.width:  # stale bits could be denormal, and so slow
-            code.across(tile.width, lambda at, lane: code.store(copy, offset + at + lane, ZERO))
+            code.clear(copy, tile.width, offset)
         code.across(
             count,
             lambda at, lane: code.store(
@@ -252,7 +252,6 @@ def _block(
     fewest = parts(rows, _MAX_ROWS)
     downs = range(fewest, fewest + 8) if type(sizes.rows) is int else [fewest]
     heights = {parts(parts(rows, down), tile.height) * tile.height for down in downs}
-    return min(
-        itertools.product(sorted(heights), range(1, min(panels, _MAX_COLUMNS // tile.width) + 1)),
-        key=cycles,
-    )
+    counts = range(1, min(panels, _MAX_COLUMNS // tile.width) + 1)
+    choices: list[tuple[int, int]] = [*itertools.product(sorted(heights), counts)]
+    return min(choices, key=cycles)

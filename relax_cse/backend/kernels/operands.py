@@ -49,8 +49,7 @@ class Strided:
         axes = zip(((),) * (len(shape) - len(self.axes)) + self.axes, shape, strict=True)
         new = tuple(runs or _joined([Run(n, 0)]) for runs, n in axes)
         if not all(
-            equal(product(r.length for r in runs), n)
-            for runs, n in zip(new, shape, strict=True)
+            equal(product(r.length for r in runs), n) for runs, n in zip(new, shape, strict=True)
         ):
             raise Inexpressible
         return replace(self, axes=new)
@@ -208,11 +207,7 @@ def _quotient(whole: Size, part: Size) -> Size | None:
         if at is None:
             return 1 if equal(whole, part) else None
         del symbols[at]
-    return (
-        None
-        if not divisor or number % divisor
-        else product([number // divisor, *symbols])
-    )
+    return None if not divisor or number % divisor else product([number // divisor, *symbols])
 
 
 def _factors(whole: Size) -> tuple[int, list[Any]]:

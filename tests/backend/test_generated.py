@@ -1,0 +1,93 @@
+"""The generated kernels: their results, what they absorb, and what a failure of theirs costs."""
+
+import numpy as np
+import pytest
+import tvm
+from tvm import relax
+from tvm.target import Target
+
+import relax_cse
+from relax_cse import build
+from relax_cse.backend.kernels import matmul
+from tests.backend.programs import KERNELS, arguments, assert_close, expression, run
+
+ATTENTION = "R.matmul(R.nn.softmax(R.matmul(a, R.permute_dims(b, [0, 2, 1])) + c), b)"
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_random_programs_agree_with_torch(seed):
+    pytest.importorskip("torch")
+    from tests.backend import kernel_cases
+
+    assert kernel_cases.check(seed)
+
+
+def test_attention_stores_no_scores():
+    report = build(expression(ATTENTION, "2 300 8", "2 300 8", "300 300")).report
+    assert (report.launches, report.planned_bytes) == (1, 2 * 300 * 8 * 4)
+
+
+def test_scores_that_are_needed_elsewhere_are_stored():
+    x = relax.Var("x", relax.TensorType([8, 8], "float32"))
+    builder = relax.BlockBuilder()
+    with builder.function("main", [x]):
+        weights = builder.emit(relax.op.nn.softmax(relax.op.matmul(x, x)))
+        builder.emit_func_output((weights, relax.op.matmul(weights, x)))
+    mod = builder.get()
+    built, arrays = build(mod), arguments(mod)
+    assert "attention" not in str(built.report)
+    assert_close(run(built, arrays), run(tvm.compile(mod, "llvm"), arrays))
+
+
+def test_channels_stay_last_between_convolutions():
+    source = "R.nn.conv2d(R.nn.relu(R.nn.conv2d(a, b, padding=1) + c), b, padding=1) + a"
+    assert build(expression(source, "1 8 9 9", "8 8 3 3", "8 1 1")).report.launches == 2
+
+
+def test_a_tied_weight_is_stored_once(tmp_path):
+    weight = relax.const(np.random.default_rng(0).standard_normal((512, 512)).astype("float32"))
+    x = value = relax.Var("x", relax.TensorType([4, 512], "float32"))
+    builder = relax.BlockBuilder()
+    with builder.function("main", [x]):
+        for _ in range(6):
+            value = builder.emit(relax.op.tanh(relax.op.matmul(value, weight)))
+        builder.emit_func_output(value)
+    build(builder.get()).export_library(str(path := tmp_path / "tied.so"))
+    assert 1 << 20 < path.stat().st_size < 2 << 20
+
+
+@pytest.mark.parametrize(
+    ("triple", "cpu", "instruction"),
+    [
+        ("aarch64-linux-gnu", "neoverse-n1", "fmla"),
+        ("x86_64-linux-gnu", "skylake-avx512", "zmm"),
+        ("x86_64-linux-gnu", "x86-64", "mulps"),
+    ],
+)
+def test_code_for_other_cpus(triple, cpu, instruction):
+    target = Target({"kind": "llvm", "mtriple": triple, "mcpu": cpu})
+    built = build(expression(ATTENTION, "2 40 8", "2 40 8", "40 40"), target)
+    assert instruction in built.mod.imports[0].inspect_source("asm")
+
+
+def test_a_failure_to_generate_costs_only_speed(monkeypatch):
+    monkeypatch.setattr(matmul, "matmul", lambda *_: 1 / 0)
+    mod = expression(*KERNELS["matmul"][1:])
+    with pytest.warns(RuntimeWarning, match="Generating kernels failed"):
+        built = build(mod)
+    a, b = arrays = arguments(mod)
+    assert_close(run(built, arrays), [a @ b, a, b])
+    assert "Generating kernels failed" in str(built.report)
+
+
+def test_a_profile_counts_launches_and_arithmetic_at_the_sizes_given():
+    mod = expression("R.matmul(R.matmul(R.sin(a), b), b)", "n 16", "16 16")
+    inputs = dict(zip("ab", arguments(mod, n=3), strict=True))
+    found = relax_cse.profile(build(mod), inputs, threads=1)
+    kernels = {each.name: each for each in found.kernels}
+    assert kernels.keys() == {"matmul", "tir_sin"}
+    assert kernels["matmul"][1:3] == ((3, 16), 2)
+    assert kernels["matmul"].flops == 2 * (2 * 3 * 16 * 16)
+    assert "GFLOP/s" in str(found)
+    with pytest.raises(TypeError, match="only what `build` returns"):
+        relax_cse.profile("model.so", inputs)
