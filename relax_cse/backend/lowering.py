@@ -15,16 +15,9 @@ from relax_cse.analysis import types
 from relax_cse.analysis.effects.calls import needs_kernel
 from relax_cse.backend import fallbacks, targets
 from relax_cse.backend.build_report import BuildReport, failure
-from relax_cse.backend.graph import (
-    attention_op,
-    channels_last,
-    closures,
-    generated,
-    kernel_fusion,
-    memory,
-    narrow,
-    workarounds,
-)
+from relax_cse.backend.graph import closures, kernel_fusion, memory, narrow, workarounds
+from relax_cse.backend.graph.generation import attention_op, channels_last, choosing, products
+from relax_cse.backend.graph.generation.raising import raising
 from relax_cse.backend.graph.transposes import absorb_transposes
 from relax_cse.backend.schedule import sums
 from relax_cse.backend.schedule.scheduling import is_scalar_function, schedule_kernels
@@ -54,7 +47,9 @@ class Lowering:
         schedule: bool,
         generate: bool = True,
     ) -> None:
-        self._target, self.schedule, self._generate = target, schedule, generate
+        self._target, self.schedule = target, schedule
+        self._generates = schedule and generate and target.kind.name == "llvm"
+        self._is_ours = type(optimize) is bool  # a user's pass is given the module as it came
         self._optimize = Optimize() if optimize is True else optimize
         self._prepares = optimize is not False
         self._optimized = self.unscheduled = tvm.IRModule()
@@ -62,6 +57,7 @@ class Lowering:
         self.report = BuildReport(str(target), (), 0, 0)
 
     def run(self, mod: tvm.IRModule, last: str | None = None) -> tvm.IRModule:
+        mod = self._raised(mod) if self._is_ours else mod
         mod = mod if self._optimize is False else self._optimize(mod)
         self._optimized = mod
         with BUILDING, self._target:
@@ -74,16 +70,18 @@ class Lowering:
 
     def _stages(self) -> dict[str, list[Any]]:
         is_gpu = targets.is_gpu(self._target)
-        is_generated = self.schedule and self._generate and self._target.kind.name == "llvm"
+        is_generated = self._generates
         scans = [workarounds.wide_scan, *[workarounds.scan_of_columns] * is_gpu]
         legalizers = sums.LEGALIZERS | workarounds.LEGALIZERS
         return {
+            "raise kernels": [self._raised] * (not self._is_ours),
             "lift closures": [closures.lift_local_functions],
             "avoid faults": [_rules("AvoidFaults", workarounds.separate_branch_symbols, *scans)],
             "call libraries": [relax.backend.DispatchSampling(), relax.backend.DispatchSortScan()],
             "change last bits": [_rules("Prepare", *_LAST_BITS)]
             * (is_generated and self._prepares),
             "spell attention out": [_rules("Spell", attention_op.spell_attention)] * is_generated,
+            "prepare products": [self._prepared] * is_generated,
             "put channels last": [_rules("ChannelsLast", *channels_last.rules())] * is_generated,
             "generate kernels": [self._generated] * is_generated,
             "absorb transposes": [_rules("AbsorbTransposes", absorb_transposes)] * self.schedule,
@@ -114,9 +112,15 @@ class Lowering:
             ],
         }
 
+    def _raised(self, mod: tvm.IRModule) -> tvm.IRModule:
+        return _rules("Raise", raising())(mod) if self._generates else mod
+
+    def _prepared(self, mod: tvm.IRModule) -> tvm.IRModule:
+        return _rules("Products", *products.rules(targets.registers(self._target)))(mod)
+
     def _generated(self, mod: tvm.IRModule) -> tvm.IRModule:
         self.before_generating, given = self._optimized, mod
-        for each in generated.steps(targets.registers(self._target)):
+        for each in choosing.steps(targets.registers(self._target)):
             mod = _rules("GenerateKernels", each)(mod)
         if mod.same_as(given):
             self.before_generating = None

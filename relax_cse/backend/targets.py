@@ -19,6 +19,12 @@ _INSTRUCTIONS = {
     avx512ifma avx512vbmi avx512vbmi2 avx512vl avx512vnni avx512vpopcntdq avxvnni bmi bmi2 f16c fma
     fma4 gfni lzcnt movbe popcnt sse3 sse4.1 sse4.2 sse4a ssse3 xop""".split()
 }
+# By the width of a vector and the extension that brings it, the best first.
+_DOT_PRODUCTS = {
+    512: {"avx512vnni": "x86.avx512.vpdpbusd.512", "avx512bw": "x86.avx512.pmaddw.d.512"},
+    256: {"avxvnni": "x86.avx512.vpdpbusd.256", "avx2": "x86.avx2.pmadd.wd"},
+    128: {"sse2": "x86.sse2.pmadd.wd"},
+}
 _CUDA_LIBRARIES = {
     "libcuda.so.1": "It comes with NVIDIA's driver",
     "libcudart.so.13": 'Install CUDA 13, or the `cuda` extra: pip install ".[cuda]"',
@@ -30,6 +36,7 @@ class Registers(NamedTuple):
 
     bits: int
     number: int
+    dot_product: str = ""  # LLVM's name for an instruction that sums products of small integers
 
 
 def resolve(target: TargetLike) -> Target:
@@ -61,10 +68,13 @@ def registers(target: Target) -> Registers:
     # TVM's `llvm_get_vector_width` gives the same answer for every x86 target.
     features = set(map(str, codegen.llvm_get_cpu_features(target)))
     if "avx512f" in features:
-        return Registers(512, 32)
-    if "avx" in features:
-        return Registers(256, 16)
-    return Registers(128, 32 if "neon" in features else 16)
+        bits, number = 512, 32
+    elif "avx" in features:
+        bits, number = 256, 16
+    else:
+        bits, number = 128, 32 if "neon" in features else 16
+    dots = (name for feature, name in _DOT_PRODUCTS[bits].items() if feature in features)
+    return Registers(bits, number, next(dots, ""))
 
 
 def instructions(target: Target) -> list[str]:

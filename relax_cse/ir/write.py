@@ -178,9 +178,10 @@ class _Writer:
 
     def _block(self, runs: list[_Run]) -> Any:
         cls, _, block = runs[0]
-        if block and len(runs) == 1 and self._bindings.keys().isdisjoint(block.bindings):
-            return block.original
         bindings = [binding for run in runs for binding in run.bindings]
+        is_whole = block and len(runs) == 1 and len(bindings) == len(block.bindings)
+        if block and is_whole and self._bindings.keys().isdisjoint(block.bindings):
+            return block.original
         return cls(bindings, block.original.span if block else None)
 
     def _name(self, node: Node) -> Any:

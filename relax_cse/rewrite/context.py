@@ -63,6 +63,11 @@ class Context:
         """Of the binding of a variable."""
         return node.position if (node := self.draft.node(expr)) else None
 
+    def called_kernel(self, call: Any) -> tirx.PrimFunc | None:
+        """That of a `call_tir`, if it was in the module before this sweep."""
+        found = self.rewriter.analysis.program.functions.get(getattr(call.args[0], "name_hint", ""))
+        return found if type(found) is tirx.PrimFunc else None
+
     def kernel(self, name: str, kernel: tirx.PrimFunc) -> tvm.ir.GlobalVar:
         """A name by which to call `kernel`. It joins the module with the first call of it."""
         program, key = self.rewriter.analysis.program, tvm_ffi.StructuralKey(kernel)

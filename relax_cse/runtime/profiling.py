@@ -15,6 +15,7 @@ from tvm import relax, s_tir, tirx
 from relax_cse.backend.build import Executable
 from relax_cse.backend.schedule.stages import FLOPS
 from relax_cse.ir.ffi import handle
+from relax_cse.rules.terms import size
 from relax_cse.runtime import threads as pools
 from relax_cse.runtime.library import opened
 from relax_cse.runtime.model import checked, placed
@@ -130,7 +131,7 @@ def _flops(kernel: tirx.PrimFunc, given: list[Any]) -> float:
     count = kernel.attrs.get(FLOPS, kernel.body)
     count = tvm_ffi.structural_map(count, (tvm.ir.Var, lambda var: values.get(handle(var), var)))
     if FLOPS in kernel.attrs:
-        return float(getattr(count, "value", count))
+        return float(size(count))
     try:
         return float(s_tir.analysis.estimate_tir_flops(count))
     except RuntimeError:  # it knows few kinds of statement

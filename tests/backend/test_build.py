@@ -154,7 +154,7 @@ def test_the_options_of_tvms_build_are_passed_on(monkeypatch):
         in build(mod, system_lib=True).mod.imports[0].inspect_source()
     )
     monkeypatch.setattr(
-        relax, "build", lambda *args, **rest: seen.append(args[2]) or real(*args, **rest)
+        relax, "build", lambda *args, **rest: seen.append(rest["params"]) or real(*args, **rest)
     )
     build(mod, params=(params := {"w": tvm.runtime.tensor(np.ones(2))}))
     assert seen == [params]

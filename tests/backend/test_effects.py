@@ -6,7 +6,10 @@ import tvm
 from tvm import relax
 
 from relax_cse import ApplyRules, build
+from relax_cse.backend import targets
 from relax_cse.backend.graph import transposes
+from relax_cse.backend.lowering import lower
+from relax_cse.ir.ffi import collect
 from tests.backend.programs import arguments, assert_close, run
 from tests.passes.snippets import branches, dataflow, kernel, program
 from tests.support.script import module
@@ -40,12 +43,13 @@ def test_a_transpose_of_a_local_is_not_absorbed_beyond_its_block():
 
 
 @pytest.mark.parametrize("is_written", [False, True])
-def test_a_written_weight_is_not_stored_transposed(monkeypatch, is_written):
-    monkeypatch.setattr(transposes, "_STREAMED_BYTES", 0)
+def test_a_written_weight_is_not_packed_ahead(is_written):
     weight = "R.const([[1.0, 2.0], [3.0, 4.0]])"
     lines = f"write({weight})" * is_written, f"return R.matmul(q, {weight})"
-    mod = ABSORB(program(*lines, q='R.Tensor((8, 2), "float32")'))
-    assert ("R.matmul" in mod["main"].script()) == is_written
+    mod = program(*lines, q='R.Tensor((8, 2), "float32")')
+    lowered, _ = lower(mod, targets.resolve("llvm"), optimize=False, schedule=True)
+    shapes = {len(each.ty.shape) for each in collect(lowered["main"], tvm.ir.GenericConst)}
+    assert shapes == ({2} if is_written else {4})
 
 
 def check_cleared(call, beside=""):

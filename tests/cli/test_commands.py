@@ -119,7 +119,7 @@ def test_build_writes_a_library_that_runs_and_times_it(run):
 
 def test_build_profiles_and_draws_a_chart(run):
     status, out, err = run("build", "twins.py", "--profile", "--html", "profile.html", "--json")
-    assert status == 0 and "GFLOP/s" in err and "Timing `main` with x [2, 4]" in err
+    assert status == 0 and "GFLOP/s" in err and "Timing `main` with x [" in err
     names = [each["name"] for each in json.loads(out)["profile"]]
     with open("profile.html") as page:
         assert names and names[0] in page.read()

@@ -1,6 +1,7 @@
 import pytest
 
 from relax_cse import Optimize, Reason, ShareWork, Simplify
+from tests.passes.snippets import branches, count_after, dataflow, program
 from tests.support.rewrites import assert_same_bits, expect, expect_kept, run
 from tests.support.script import module
 
@@ -208,3 +209,8 @@ def test_no_path_gains_work():
             return a + b
     """
     expect_kept(ShareWork(), source, Reason.OUT_OF_SCOPE)
+
+
+def test_work_from_a_dataflow_block_splits_the_block_that_it_moves_into():
+    lines = "a = R.cos(x)", branches("r = R.exp(a)", "r = a"), dataflow("b = R.exp(a)", "b")
+    assert count_after(ShareWork(), program(*lines, "return r + b"), "R.exp") == 1

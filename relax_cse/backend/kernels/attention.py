@@ -10,14 +10,24 @@ from typing import Any, NamedTuple
 
 from tvm import tirx
 
+from relax_cse.backend.kernels import rows
 from relax_cse.backend.kernels.code import ZERO, Code, Index, least, parts
-from relax_cse.backend.kernels.operands import Operand, Output, Strided, fixed, load, tensors
+from relax_cse.backend.kernels.operands import (
+    Operand,
+    Output,
+    Strided,
+    fixed,
+    load,
+    mapped,
+    tensors,
+)
 from relax_cse.backend.kernels.tile import Tile
 from relax_cse.backend.schedule.cpu.vector_math import exp_of_negative
 from relax_cse.backend.schedule.fences import opaque
 from relax_cse.rules.terms import Size, equal
 
 _KEYS = 96  # of a block
+_FEW = 4  # queries, which would leave most of a tile empty
 _LOW = tirx.const(-math.inf, "float32")
 # A score below the first weighs nothing beside one above the second, whatever its product was.
 _HIDDEN, _SEEN = -1e30, -1e20
@@ -51,9 +61,88 @@ def attention(
     """The axes are (batch, depth, query), (batch, key, depth), (batch, width, key), and for the
     output (batch, query, width). One stride leads along the last axis of the keys and the values.
     """
+    code.flops = 2 * sizes.batch * sizes.queries * sizes.keys * (sizes.depth + sizes.width)
+    operands = code, sizes, query, keys, values, scores, output
+    code.either(
+        sizes.queries <= _FEW, lambda: _one_by_one(*operands), lambda: _in_panels(*operands)
+    )
+
+
+def _one_by_one(
+    code: Code,
+    sizes: Sizes,
+    query: Operand,
+    keys: Strided,
+    values: Strided,
+    scores: Scores,
+    output: Output,
+) -> None:
+    """For a decoder's step. The vectors run along a key, along the scores, and along a value."""
+    with code.tasks(sizes.batch * sizes.queries, code.flops // 8) as task:
+        batch, row = code.let(task // sizes.queries), code.let(task % sizes.queries)
+
+        def own(operand: Operand) -> Any:
+            return fixed(code, mapped(operand, lambda x: x.permuted([0, 2, 1])), batch, row)
+
+        weights, asked, masks = code.scratch(sizes.keys), own(query), [*map(own, scores.masks)]
+        with code.loop(sizes.keys) as key:
+            given = keys.fixed(code, [batch, key])
+            product = rows.total(
+                code, sizes.depth, lambda *at: load(code, asked, *at) * load(code, given, *at)
+            )
+            code.store(weights, key, product)
+
+        def update(value: Callable[[Index, Index], Any]) -> None:
+            code.across(sizes.keys, lambda at, i: code.store(weights, at + i, value(at, i)))
+
+        def weight(at: Index, lane: Index) -> Any:
+            return weights[at + lane]
+
+        def score(*at: Index) -> Any:
+            read = (load(code, mask, *at).astype("float32") for mask in masks)
+            return scores.function(opaque(weight(*at), 1), *read)
+
+        update(score)
+        peak = rows.total(code, sizes.keys, weight, tirx.max, -math.inf)
+        base = code.let(tirx.Select(peak > _LOW, peak, ZERO))
+        update(lambda *at: code.computed(exp_of_negative(weight(*at) - base)))
+        total, sums = rows.total(code, sizes.keys, weight), code.scratch(sizes.width)
+        code.across(sizes.width, lambda at, lane: code.store(sums, at + lane, ZERO))
+        with code.loop(sizes.keys) as key:
+            value = values.permuted([0, 2, 1]).fixed(code, [batch, key])
+
+            def add(at: Index, lane: Index) -> None:
+                term = weights[key] * load(code, value, at, lane)
+                code.store(sums, at + lane, sums[at + lane] + term)
+
+            code.across(sizes.width, add)
+        output.write(
+            code,
+            (batch, row),
+            0,
+            sizes.width,
+            lambda at, lane: _mean(sums[at + lane], total, scores.guard),
+        )
+
+
+def _mean(weighted: Any, total: Any, guard: str | None) -> Any:
+    if guard is None:
+        return weighted / total
+    is_kept = total > ZERO if guard == "nan" else tirx.Not(opaque(tirx.EQ(total, ZERO), 1))
+    return tirx.Select(is_kept, weighted / total, ZERO)
+
+
+def _in_panels(
+    code: Code,
+    sizes: Sizes,
+    query: Operand,
+    keys: Strided,
+    values: Strided,
+    scores: Scores,
+    output: Output,
+) -> None:
     tile = Tile.of(code, sizes.queries)
     panels, width = parts(sizes.queries, tile.width), tile.width
-    code.flops = 2 * sizes.batch * sizes.queries * sizes.keys * (sizes.depth + sizes.width)
     with code.tasks(sizes.batch * panels, code.flops // 16) as task:
         batch, first = code.let(task // panels), code.let(task % panels * width)
         is_whole = type(sizes.queries) is int and sizes.queries % width == 0
@@ -145,21 +234,9 @@ class _Panel:
             self._product(values, 0, self._sizes.width, start, count, block, self.sums, fade)
 
     def normalise(self) -> None:
-        code, width, total, guard = self._code, self._width, self._total, self._scores.guard
-        with code.loop(self._sizes.width) as row:
-
-            def result(lane: Index) -> Any:
-                plain = self.sums[row * width + lane] / total[lane]
-                if guard is None:
-                    return plain
-                is_kept = (
-                    total[lane] > ZERO
-                    if guard == "nan"
-                    else tirx.Not(opaque(total[lane] == ZERO, 1))
-                )
-                return tirx.Select(is_kept, plain, ZERO)
-
-            self._set(self.sums, row, result)
+        width, total, guard = self._width, self._total, self._scores.guard
+        with self._code.loop(self._sizes.width) as row:
+            self._set(self.sums, row, lambda i: _mean(self.sums[row * width + i], total[i], guard))
 
     def _reader(self, mask: Operand, start: Index, count: Index) -> Callable[[Index, Index], Any]:
         code = self._code

@@ -12,10 +12,10 @@ from tvm import relax, s_tir, tirx
 from relax_cse.analysis import types
 from relax_cse.analysis.cost import nominal
 from relax_cse.backend.schedule.cpu.vector_math import expanded
-from relax_cse.backend.schedule.fences import held
+from relax_cse.backend.schedule.fences import held, of_naturals
 from relax_cse.backend.schedule.stages import FLOPS, RULE
 from relax_cse.backend.targets import Registers
-from relax_cse.ir.ffi import collect, handle
+from relax_cse.ir.ffi import collect, handle, variables
 
 Index = Any  # an integer, or an expression
 ZERO = tirx.const(0.0, "float32")
@@ -33,6 +33,13 @@ def most(a: Index, b: Index) -> Index:
 def parts(total: Index, part: Index) -> Index:
     """How many it takes to cover `total`."""
     return (total + (part - 1)) // part
+
+
+def share(total: Index, each: Index, start: Index) -> Index:
+    """How much of a part that begins at `start` lies within `total`."""
+    if type(total) is type(each) is int and (total <= each or total % each == 0):
+        return min(total, each)
+    return most(least(each, total - start), 0)
 
 
 def _expr(index: Index) -> Any:
@@ -53,19 +60,23 @@ class Code:
         self.flops: Index = 0
         self._result = result
         self._blocks: list[list[Any]] = [[]]
-        self._buffers: dict[int, tuple[Any, Any, Any]] = {}  # tensor, parameter, flat form
+        self._params: dict[int, tuple[Any, Any]] = {}  # each after its tensor
+        self._flat: dict[tuple[int, str], Any] = {}
 
-    def buffer(self, tensor: Any) -> Any:
-        if (key := 0 if tensor is None else handle(tensor)) not in self._buffers:
-            ty = self._result if tensor is None else tensor.ty
-            shape, dtype = types.extents(ty) or [], types.dtype_of(ty)
-            flat = _declared([math.prod(shape)], dtype)
-            self._buffers[key] = tensor, _declared(shape, dtype), flat
-        return self._buffers[key][2]
+    def buffer(self, tensor: Any, dtype: str | None = None) -> Any:
+        """With a `dtype`, it has the tensor's bytes as elements of that."""
+        ty, key = (self._result, 0) if tensor is None else (tensor.ty, handle(tensor))
+        shape, own = types.extents(ty) or [], types.dtype_of(ty)
+        if key not in self._params:
+            self._params[key] = tensor, _declared(shape, own)
+        if (key, dtype := dtype or own) not in self._flat:
+            count = math.prod(shape) // (tvm.DataType(dtype).bits // tvm.DataType(own).bits)
+            self._flat[key, dtype] = _declared([count], dtype)
+        return self._flat[key, dtype]
 
-    def scratch(self, count: Index) -> Any:
+    def scratch(self, count: Index, dtype: str = "float32") -> Any:
         """A small one whose indices are all constants ends up in registers."""
-        buffer = _declared([count], "float32")
+        buffer = _declared([count], dtype)
         self.add(tirx.AllocBuffer(buffer))
         return buffer
 
@@ -77,7 +88,8 @@ class Code:
 
     def clear(self, buffer: Any, count: Index, start: Index = 0) -> None:
         """Whole vectors."""
-        self.across(count, lambda at, lane: self.store(buffer, start + at + lane, ZERO), self.lanes)
+        zero = tirx.const(0, str(buffer.dtype))
+        self.across(count, lambda at, lane: self.store(buffer, start + at + lane, zero), self.lanes)
 
     def vector(self, index: Index) -> Any:
         return tirx.Ramp(_expr(index), _expr(1), self.lanes)
@@ -143,6 +155,16 @@ class Code:
         if condition is not False:
             self.add(body[0] if condition is True else tirx.IfThenElse(condition, body[0], None))
 
+    def either(self, condition: Any, first: Callable[[], None], other: Callable[[], None]) -> None:
+        """Only what can run is written."""
+        if type(condition) is bool:
+            return first() if condition else other()
+        with self._block() as one:
+            first()
+        with self._block() as two:
+            other()
+        return self.add(tirx.IfThenElse(condition, *one, *two))
+
     def across(
         self, count: Index, body: Callable[[Index, Index], None], step: int = 1, vectors: int = 1
     ) -> None:
@@ -158,6 +180,14 @@ class Code:
             with self.loop(count % self.lanes) as rest:
                 body(count // self.lanes * self.lanes + rest, 0)
 
+    def folded(self, partial: Any, width: int, combine: Any = tirx.Add) -> Any:
+        """All of a small buffer in one value. The buffer is spoilt."""
+        while width > 1:
+            width //= 2
+            with self.each_lane(width) as lane:
+                self.store(partial, lane, combine(partial[lane], partial[width + lane]))
+        return partial[0]
+
     @contextlib.contextmanager
     def _block(self) -> Iterator[list[Any]]:
         body: list[Any] = []
@@ -167,10 +197,13 @@ class Code:
 
     def finish(self, rule: str) -> tuple[tirx.PrimFunc, list[Any]]:
         """The kernel, and its arguments."""
-        *inputs, output = sorted(self._buffers.values(), key=lambda each: each[0] is None)
-        views = [tirx.DeclBuffer(flat, data=param.data) for _, param, flat in (*inputs, output)]
+        *inputs, output = sorted(self._params.values(), key=lambda each: each[0] is None)
+        views = [
+            tirx.DeclBuffer(flat, data=self._params[key][1].data)
+            for (key, _), flat in self._flat.items()
+        ]
         body = _sequence(views + self._blocks[0])
-        shapes = [size for _, param, _ in (*inputs, output) for size in param.shape]
+        shapes = [size for _, param in (*inputs, output) for size in param.shape]
         bound = {handle(each.loop_var) for each in collect(body, tirx.For)}
         bound |= {handle(each.var) for each in collect(body, tirx.Bind, tirx.Let)}
         bound |= {handle(size) for size in shapes}
@@ -178,14 +211,32 @@ class Code:
             var for var in collect([shapes, body], tvm.ir.Var) if type(var.ty) is tvm.ir.PrimType
         )
         sizes = [*{handle(var): var for var in found if handle(var) not in bound}.values()]
-        params = [*(param for _, param, _ in inputs), *sizes, output[1]]
+        params = [*(param for _, param in inputs), *sizes, output[1]]
         attrs = {"tirx.noalias": True, "tirx.is_scheduled": True, "s_tir": True, RULE: rule}
         attrs[FLOPS] = _expr(self.flops)
         root = s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "root", body))
         kernel = tirx.PrimFunc(params, root).with_attr(attrs)
         # Now, since lanes that TVM had narrowed to 32 bits would be gathered one by one.
         kernel = tirx.transform.VectorizeLoop()(tvm.IRModule({"main": kernel}))["main"]
-        return s_tir.renew_defs(kernel), [*(tensor for tensor, _, _ in inputs), *sizes]
+        return s_tir.renew_defs(_with_plain_divisions(kernel)), [
+            *(tensor for tensor, _ in inputs),
+            *sizes,
+        ]
+
+
+def _with_plain_divisions(kernel: tirx.PrimFunc) -> tirx.PrimFunc:
+    """An index is not negative wherever it is used. A formula of sizes alone may be."""
+    sizes = variables([getattr(param.ty, "shape", param) for param in kernel.params])
+    if not sizes:
+        return kernel
+
+    def plain(division: Any) -> Any:
+        is_index = str(division.ty.dtype).startswith("int64") and variables(division.a) - sizes
+        is_cheap = type(division.b) is tirx.IntImm and int(division.b).bit_count() == 1
+        return of_naturals(division) if is_index and not is_cheap else division
+
+    rules = [(tirx.FloorDiv, plain), (tirx.FloorMod, plain)]
+    return kernel.with_body(tvm_ffi.structural_map(kernel.body, rules))
 
 
 def _sequence(statements: list[Any]) -> Any:

@@ -4,17 +4,31 @@ A task is a block of rows by a few panels of columns. For each stretch of the de
 panel in the first cache and runs every tile of rows past it. The epilogue then goes over the block.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
 from tvm import tirx
 
+from relax_cse.analysis import types
 from relax_cse.analysis.cost import nominal
-from relax_cse.backend.kernels.code import Code, Index, least, most, parts
-from relax_cse.backend.kernels.operands import Operand, Output, Strided, fixed, load, tensors
+from relax_cse.backend.kernels.code import Code, Index, most, parts, share
+from relax_cse.backend.kernels.operands import (
+    COUNT,
+    Apply,
+    Operand,
+    Output,
+    Strided,
+    bulk,
+    fixed,
+    load,
+    mapped,
+    phases,
+    sharing,
+    tensors,
+)
 from relax_cse.backend.kernels.tile import Tile
 from relax_cse.rules.terms import Size, equal
 
@@ -38,22 +52,18 @@ class Gathered(NamedTuple):
 
 
 class Packed(NamedTuple):
-    """A constant of `packed`."""
+    """A constant that `pack` has filled."""
 
     tensor: Any
     is_shared: bool  # by the whole batch
 
 
-def packed(weights: Any, width: int) -> Any:
-    """From (batch, depth, columns) to (batch, panel, depth, column), filled up with zeros."""
-    batch, depth, columns = weights.shape
-    result = np.zeros((batch, parts(columns, width), depth, width), "float32")
-    whole = columns // width
-    result[:, :whole] = (
-        weights[..., : whole * width].reshape(batch, depth, whole, width).swapaxes(1, 2)
-    )
-    result[:, whole:, :, : columns % width] = weights[:, None, :, whole * width :]
-    return result
+def pack(weights: Any, panels: Any) -> None:
+    """From (batch, depth, column) into (batch, panel, depth, column), filled up with zeros."""
+    width = panels.shape[-1]
+    for panel in range(panels.shape[1]):
+        part = weights[..., panel * width : (panel + 1) * width]
+        panels[:, panel, :, : part.shape[-1]], panels[:, panel, :, part.shape[-1] :] = part, 0
 
 
 def rows_of(operand: Operand, depth: Size) -> Strided | Gathered:
@@ -72,41 +82,42 @@ def rows_of(operand: Operand, depth: Size) -> Strided | Gathered:
 
 def copy_cycles(operand: Operand) -> float:
     """For each element, when it is copied along its last axis."""
-    return sum(
-        0.15 if equal(x.stride(-1), 1) or equal(x.stride(-1), 0) else 1 for x in tensors(operand)
-    )
+    strides = [x.stride(-1) for x in tensors(operand) if x.tensor is not COUNT]
+    return sum(0.15 if equal(each, 1) or equal(each, 0) else 1 for each in strides)
 
 
 def matmul(
     code: Code, sizes: Sizes, left: Strided | Gathered, right: Operand | Packed, output: Output
 ) -> None:
     """The axes are (batch, row, depth), (batch, depth, column) and (batch, row, column)."""
-    tile, code.flops = Tile.of(code, sizes.columns), 2 * math.prod(sizes)
+    dtype = types.dtype_of(right.tensor.ty) if isinstance(right, Packed) else "float32"
+    tile, code.flops = Tile.of(code, sizes.columns, dtype), 2 * math.prod(sizes)
     most_rows, panels_each = _block(sizes, tile, left, right)
     panels, pitch = parts(sizes.columns, tile.width), panels_each * tile.width
     down, across = parts(sizes.rows, most_rows), parts(panels, panels_each)
     rows_each = code.let(parts(parts(sizes.rows, most(down, 1)), tile.height) * tile.height)
-    longest = _PANEL_BYTES // (4 * tile.width)
+    unit = code.lanes * _period(right) or 1  # so that each stretch starts a vector of `right`
+    longest = max(_PANEL_BYTES // (4 * tile.width) // unit, 1) * unit
     stretches = parts(sizes.depth, longest)
-    depth_each = code.let(parts(sizes.depth, most(stretches, 1)))
+    depth_each = code.let(parts(parts(sizes.depth, most(stretches, 1)), unit) * unit)
     is_one_stretch = equal(stretches, 1)
 
     with code.tasks(sizes.batch * down * across, math.prod(sizes) // 8) as task:
         batch, place = code.let(task // (down * across)), task % (down * across)
         # Each thread gets tasks that follow one another, and so a part of the larger operand.
         is_tall = nominal(sizes.rows) > nominal(sizes.columns)
-        block, group = divmod_(place, across) if is_tall else divmod_(place, down)[::-1]
+        block, group = _divmod(place, across) if is_tall else _divmod(place, down)[::-1]
         top, first_panel = code.let(block * rows_each), code.let(group * panels_each)
-        rows = code.let(_share(sizes.rows, rows_each, top))
-        own_panels = code.let(_share(panels, panels_each, first_panel))
-        sums = code.scratch(most_rows * pitch)
+        rows = code.let(share(sizes.rows, rows_each, top))
+        own_panels = code.let(share(panels, panels_each, first_panel))
+        sums = code.scratch(most_rows * pitch, dtype)
         if not is_one_stretch:
             code.clear(sums, rows * pitch)
         row_at = _left(code, sizes, left, batch, top, rows, most_rows)
         copy = None if isinstance(right, Packed) else code.scratch(longest * tile.width)
         with code.loop(stretches) as stretch, code.loop(own_panels) as panel:
             start = code.let(stretch * depth_each)
-            depth, ahead = code.let(_share(sizes.depth, depth_each, start)), None
+            depth, ahead = code.let(share(sizes.depth, depth_each, start)), None
             if isinstance(right, Packed):
                 number = (0 if right.is_shared else batch * panels) + first_panel + panel
                 buffer = code.buffer(right.tensor)
@@ -114,15 +125,9 @@ def matmul(
                 ahead = _prefetcher(code, buffer, base + sizes.depth * tile.width, tile)
             else:
                 buffer, base = copy, 0
-                _pack(
-                    code,
-                    copy,
-                    fixed(code, right, batch),
-                    sizes,
-                    tile,
-                    start,
-                    depth,
-                    first_panel + panel,
+                span = _Span(start, depth, code.let((first_panel + panel) * tile.width))
+                (_turn if _period(right) else _copy)(
+                    code, copy, fixed(code, right, batch), sizes.columns, tile.width, span
                 )
 
             def finish(row: Index, column: int, total: Any) -> None:
@@ -139,7 +144,7 @@ def matmul(
                 ahead,
             )
         first = code.let(first_panel * tile.width)
-        count = code.let(_share(sizes.columns, pitch, first))
+        count = code.let(share(sizes.columns, pitch, first))
         step = math.gcd(sizes.columns, pitch) if type(sizes.columns) is int else 1
         with code.loop(rows) as row:
             output.write(
@@ -152,15 +157,8 @@ def matmul(
             )
 
 
-def divmod_(index: Index, count: Index) -> tuple[Index, Index]:
+def _divmod(index: Index, count: Index) -> tuple[Index, Index]:
     return index // count, index % count
-
-
-def _share(total: Index, each: Index, start: Index) -> Index:
-    """How much of a part that begins at `start` lies within `total`."""
-    if type(total) is type(each) is int and (total <= each or total % each == 0):
-        return min(total, each)
-    return most(least(each, total - start), 0)
 
 
 def _left(
@@ -180,7 +178,7 @@ def _left(
         with code.loop(rows) as each:
             left.fill(code, buffer, code.let(each * pitch), batch, code.let(top + each))
     else:
-        buffer, stride = code.buffer(left.tensor), left.stride(2)
+        buffer, stride = code.buffer(left.tensor, left.dtype), left.stride(2)
 
     def row_at(row: Index, start: Index) -> Callable[[Index], Any]:
         offset = (
@@ -193,30 +191,48 @@ def _left(
     return row_at
 
 
-def _pack(
-    code: Code,
-    copy: Any,
-    right: Operand,
-    sizes: Sizes,
-    tile: Tile,
-    start: Index,
-    depth: Index,
-    panel: Index,
-) -> None:
-    first = code.let(panel * tile.width)
-    count = code.let(_share(sizes.columns, tile.width, first))
-    step = math.gcd(sizes.columns, tile.width) if type(sizes.columns) is int else 1
-    with code.loop(depth) as k:
-        own, offset = fixed(code, right, start + k), k * tile.width
-        if step < tile.width:  # stale bits could be denormal, and so slow
-            code.clear(copy, tile.width, offset)
-        code.across(
-            count,
-            lambda at, lane: code.store(
-                copy, offset + at + lane, load(code, own, first + at, lane)
-            ),
-            step,
-        )
+class _Span(NamedTuple):
+    """Of one panel."""
+
+    start: Index
+    depth: Index
+    first_column: Index
+
+
+def _period(right: Operand | Packed) -> int:
+    """As `sharing` along the depth, if `right` is worked out and is stored that way. Else 0."""
+    is_lazy = isinstance(right, Apply) and sharing(bulk(right), -1) != 1
+    return (is_lazy and sharing(bulk(right), -2)) or 0  # type: ignore[arg-type]
+
+
+def _copy(code: Code, panel: Any, right: Operand, columns: Size, width: int, span: _Span) -> None:
+    first, count = span.first_column, code.let(share(columns, width, span.first_column))
+    step = math.gcd(columns, width) if type(columns) is int else 1
+    with code.loop(span.depth) as k:
+        own, offset = fixed(code, right, span.start + k), k * width
+        if step < width:  # stale bits could be denormal, and so slow
+            code.clear(panel, width, offset)
+
+        def copy(at: Index, lane: Index) -> None:
+            code.store(panel, offset + at + lane, load(code, own, first + at, lane))
+
+        code.across(count, copy, step)
+
+
+def _turn(code: Code, panel: Any, right: Operand, columns: Size, width: int, span: _Span) -> None:
+    """Works out vectors along the depth, and scatters them."""
+    period, turned = _period(right), mapped(right, lambda x: x.permuted([1, 0]))
+    if type(columns) is not int or columns % width:
+        code.clear(panel, span.depth * width)
+    with code.loop(code.let(share(columns, width, span.first_column))) as column:
+        own = phases(code, fixed(code, turned, span.first_column + column), period)
+
+        def scatter(place: int, at: Index, lane: Index) -> None:
+            value = load(code, own[place], span.start // period + at, lane)
+            code.store(panel, ((at + lane) * period + place) * width + column, value)
+
+        for place in range(period):
+            code.across(span.depth // period, functools.partial(scatter, place))
 
 
 def _prefetcher(code: Code, buffer: Any, base: Index, tile: Tile) -> Callable[[Index], None]:
@@ -234,11 +250,11 @@ def _block(
     sizes: Sizes, tile: Tile, left: Strided | Gathered, right: Operand | Packed
 ) -> tuple[int, int]:
     """The rows and the panels of a task, for which the slowest thread is soonest done."""
-    batch, rows, _, columns = map(nominal, sizes)
+    batch, rows, _, columns = (max(nominal(each), 1) for each in sizes)
     batch = batch if type(sizes.batch) is int else 1
     panels = parts(columns, tile.width)
     for_left = left.cycles if isinstance(left, Gathered) else 0.1
-    for_right = 0.15 if isinstance(right, Packed) else copy_cycles(right)
+    for_right = 0.15 if isinstance(right, Packed) else 1 if _period(right) else copy_cycles(right)
 
     def cycles(choice: tuple[int, int]) -> float:
         height, each = choice

@@ -1,5 +1,6 @@
 """What a kernel reads: tensors seen through any layout, and elementwise functions of such."""
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -8,9 +9,14 @@ from typing import Any, NamedTuple
 import tvm_ffi
 from tvm import tirx
 
+from relax_cse.analysis import types
+from relax_cse.analysis.cost import size_in_bytes
 from relax_cse.backend.kernels.code import Code, Index
 from relax_cse.backend.schedule.fences import opaque
 from relax_cse.rules.terms import Size, equal, size
+
+_MOST_SHARING = 16  # two-bit numbers in a word
+COUNT = object()  # in the place of a tensor: each element is its own address
 
 
 class Inexpressible(Exception):
@@ -36,6 +42,7 @@ class Strided:
     tensor: Any
     axes: tuple[tuple[Run, ...], ...]
     offset: Index = 0
+    dtype: str | None = None  # if the tensor's bytes are read as another's
 
     @classmethod
     def of(cls, tensor: Any, shape: Sequence[Size]) -> "Strided":
@@ -107,9 +114,21 @@ class Strided:
     def address(self, code: Code, start: Index, lane: Index) -> Index:
         """Along its one axis. `start` is that of a whole vector, unless `lane` is 0."""
         runs = self.axes[0]
-        if len(runs) > 1 and (type(runs[-1].length) is not int or runs[-1].length % code.lanes):
-            return self.offset + self.along(0, start + lane)
-        return self.offset + self.along(0, start) + lane * self.stride(0)
+        periods = [product(run.length for run in runs[at:]) for at in range(1, len(runs))]
+        if not periods or (type(periods[-1]) is int and periods[-1] % code.lanes == 0):
+            return self.offset + self.along(0, start) + lane * self.stride(0)
+        if all(type(n) is int and 0 in (n % code.lanes, code.lanes % n) for n in periods):
+            return self.offset + self.along(0, start) + self.along(0, lane)  # one fixed pattern
+        return self.offset + self.along(0, start + lane)
+
+    def element(self, code: Code, address: Index) -> Any:
+        """A bfloat16 is widened at once, since TVM has no vectors of those."""
+        if self.tensor is COUNT:
+            return tirx.const(0, "int64") + address
+        if types.dtype_of(self.tensor.ty) == "bfloat16":
+            bits = code.buffer(self.tensor, "uint16")[address].astype("uint32")
+            return tirx.reinterpret("float32", bits << 16)
+        return code.buffer(self.tensor, self.dtype)[address]
 
 
 @dataclass(frozen=True, eq=False)
@@ -137,6 +156,34 @@ def tensors(operand: Operand) -> list[Strided]:
     return found
 
 
+def bulk(operand: Operand) -> Strided:
+    """The largest tensor in it, in whose order it is best read."""
+    return max(tensors(operand), key=lambda x: x.tensor is not COUNT and size_in_bytes(x.tensor.ty))
+
+
+def sharing(x: Strided, axis: int) -> int | None:
+    """How many neighbours along `axis` lie in one element, if those elements are adjacent."""
+    runs, count = [*x.axes[axis]], 1
+    if len(runs) > 1 and equal(runs[-1].stride, 0):
+        count = runs.pop().length
+    is_short = type(count) is int and count <= _MOST_SHARING
+    return count if is_short and runs and equal(runs[-1].stride, 1) else None
+
+
+def phases(code: Code, operand: Operand, count: int) -> list[Any]:
+    """For each place in a group of `count` along its one axis, the operand at that place in all."""
+
+    def phase(x: Strided, place: int) -> Strided:
+        groups = _quotient(product(run.length for run in x.axes[0]), count)
+        if groups is None:
+            raise Inexpressible
+        return x.reshaped([groups, count]).permuted([1, 0]).fixed(code, [place])
+
+    if count == 1:
+        return [operand]
+    return [mapped(operand, functools.partial(phase, place=place)) for place in range(count)]
+
+
 def fixed(code: Code, operand: Operand, *indices: Index) -> Any:
     return mapped(operand, lambda each: each.fixed(code, indices))
 
@@ -148,7 +195,7 @@ def load(code: Code, operand: Operand, start: Index, lane: Index, computed: Any 
 
     def value(each: Operand) -> Any:
         if each not in known and isinstance(each, Strided):
-            known[each] = code.buffer(each.tensor)[each.address(code, start, lane)]
+            known[each] = each.element(code, each.address(code, start, lane))
         elif each not in known and isinstance(each, Apply):
             # Behind fences, or the simplifier would take them for real numbers.
             known[each] = code.computed(

@@ -26,12 +26,12 @@ def normalise(
         def given(at: Index, lane: Index) -> Any:
             return load(code, own, at, lane)
 
-        mean = code.let(_total(code, length, given) / float(length)) if centres else None
+        mean = code.let(total(code, length, given) / float(length)) if centres else None
 
         def centred(at: Index, lane: Index) -> Any:
             return given(at, lane) if mean is None else code.let(opaque(given(at, lane) - mean, 1))
 
-        squares = _total(code, length, lambda at, lane: (each := centred(at, lane)) * each)
+        squares = total(code, length, lambda at, lane: (each := centred(at, lane)) * each)
         scale = code.let(1.0 / tirx.sqrt(squares / float(length) + epsilon))
         output.write(code, [row], 0, length, lambda at, lane: centred(at, lane) * scale)
 
@@ -40,18 +40,18 @@ def softmax(code: Code, rows: Size, length: Size, x: Operand, output: Output) ->
     with code.tasks(rows, rows * length * 2) as row:
         own, powers = fixed(code, x, row), code.scratch(length)
         # Whether or not a NaN counts as the maximum, it spoils its row.
-        peak = _total(code, length, lambda at, lane: load(code, own, at, lane), tirx.max, -math.inf)
+        peak = total(code, length, lambda at, lane: load(code, own, at, lane), tirx.max, -math.inf)
         code.across(
             length,
             lambda at, lane: code.store(
                 powers, at + lane, code.computed(exp_of_negative(load(code, own, at, lane) - peak))
             ),
         )
-        scale = code.let(1.0 / _total(code, length, lambda at, lane: powers[at + lane]))
+        scale = code.let(1.0 / total(code, length, lambda at, lane: powers[at + lane]))
         output.write(code, [row], 0, length, lambda at, lane: powers[at + lane] * scale)
 
 
-def _total(code: Code, length: Size, row: Row, combine: Any = tirx.Add, start: float = 0.0) -> Any:
+def total(code: Code, length: Size, row: Row, combine: Any = tirx.Add, start: float = 0.0) -> Any:
     lanes, width = code.lanes, _WAYS * code.lanes
     partial = code.scratch(width)
 
@@ -68,10 +68,7 @@ def _total(code: Code, length: Size, row: Row, combine: Any = tirx.Add, start: f
             add(way, step * width + way * lanes)
     with code.loop(length % width // lanes) as step:
         add(0, length // width * width + step * lanes)
-    while width > 1:
-        width //= 2
-        with code.each_lane(width) as lane:
-            code.store(partial, lane, combine(partial[lane], partial[width + lane]))
+    code.folded(partial, width, combine)
     with code.loop(length % lanes) as rest:
         code.store(partial, 0, combine(partial[0], row(length // lanes * lanes + rest, 0)))
     return code.let(partial[0])

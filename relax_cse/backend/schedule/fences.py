@@ -7,6 +7,7 @@ after its last run.
 """
 
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import tvm
@@ -18,18 +19,27 @@ from relax_cse.ir.ffi import collect, handle
 
 _OPAQUE = "tirx.relax_cse_opaque"  # of a value and a tag
 _HELD = "tirx.relax_cse_held"
+_DIVISIONS = {tirx.FloorDiv: "tirx.relax_cse_quotient", tirx.FloorMod: "tirx.relax_cse_remainder"}
+_PURE, _READS_STATE = 1, 2
 # With one buffer on both sides, these become constants even within a stage.
 _CANCELLING = (tirx.Sub, tirx.EQ, tirx.NE)
 
-for _name, _effect in (_OPAQUE, 1), (_HELD, 2):  # one is pure, and the other seems to read state
-    for _key, _value in {
-        "TCallEffectKind": _effect,
+
+def _register(name: str, effect: int, lowered: Callable[..., Any]) -> None:
+    for key, value in {
+        "TCallEffectKind": effect,
         "TVectorizable": True,
-        "TScriptPrinterName": _name.removeprefix("tirx."),
-        "default.FLowerIntrinsic": lambda call: call.args[0],
+        "TScriptPrinterName": name.removeprefix("tirx."),
+        "default.FLowerIntrinsic": lambda call: lowered(*call.args),
     }.items():
-        if _name not in tvm.ir.Op.list_op_names() or tvm.ir.Op.get(_name).get_attr(_key) is None:
-            tvm.ir.register_op_attr(_name, _key, _value)
+        if name not in tvm.ir.Op.list_op_names() or tvm.ir.Op.get(name).get_attr(key) is None:
+            tvm.ir.register_op_attr(name, key, value)
+
+
+_register(_OPAQUE, _PURE, lambda value, _: value)
+_register(_HELD, _READS_STATE, lambda value: value)
+_register(_DIVISIONS[tirx.FloorDiv], _PURE, tirx.Div)
+_register(_DIVISIONS[tirx.FloorMod], _PURE, tirx.Mod)
 
 
 def with_fences(kernel: tirx.PrimFunc) -> tirx.PrimFunc:
@@ -98,6 +108,13 @@ def opaque(value: Any, tag: int) -> Any:
 def held(value: Any) -> Any:
     """To bind to a variable, which the simplifier would otherwise replace with it at every use."""
     return tirx.call_intrin(str(value.ty.dtype), _HELD, value)
+
+
+def of_naturals(division: Any) -> Any:
+    """A quotient or a remainder of what is not negative. TVM may take minutes to prove that."""
+    return tirx.call_intrin(
+        str(division.ty.dtype), _DIVISIONS[type(division)], division.a, division.b
+    )
 
 
 def _is_float(value: Any) -> bool:

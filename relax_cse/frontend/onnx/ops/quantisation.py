@@ -6,26 +6,30 @@ import numpy as np
 
 from relax_cse.frontend.onnx.ops.windows import conv
 from relax_cse.frontend.onnx.registry import MICROSOFT, converts, dtype_name
-from relax_cse.frontend.tensors import indexing, layout, reductions
+from relax_cse.frontend.tensors import layout, reductions
 from relax_cse.frontend.tensors.arithmetic import (
     clip,
-    floor_divide,
     maximum,
     minimum,
     round_even,
     where,
     wide,
 )
-from relax_cse.frontend.tensors.layers import matmul
-from relax_cse.frontend.tensors.tensor import Tensor, equal
+from relax_cse.frontend.tensors.layers import linear, matmul
+from relax_cse.frontend.tensors.tensor import Tensor, compute, constant, equal, held
 from relax_cse.support.errors import Refusal
 
 
 def _spread(values: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
     """A scale or a zero point, which is for all of `x`, for each slice, or for each block."""
     if block_size:
-        blocks = floor_divide(layout.iota(x.shape[axis]), block_size)
-        return indexing.take(values, blocks, axis)
+        axis = x.axis(axis)
+        values = held(values, layout.replaced(x.shape, axis, (x.shape[axis] - 1) // block_size + 1))
+
+        def element(at: Any, table: Any) -> Any:
+            return table(*layout.replaced(at, axis, at[axis] // block_size))
+
+        return compute("spread", x.shape, element, values)
     if values.size == 1:
         return layout.reshape(values, ())
     return layout.along(values, x.axis(axis), x.ndim) if values.ndim == 1 else values
@@ -94,6 +98,59 @@ def _dynamic_quantize(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 @converts("MatMulInteger")
 def _matmul_integer(a: Tensor, b: Tensor, a_zero: Any = None, b_zero: Any = None) -> Tensor:
     return matmul(_centred(a, a_zero, -2), _centred(b, b_zero, -1))
+
+
+@converts("MatMulNBits", MICROSOFT)
+def _matmul_n_bits(
+    a: Tensor,
+    b: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None = None,
+    groups: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    bits: int = 4,
+    accuracy_level: int = 0,  # only allows a runtime to be less exact
+) -> Tensor:
+    """Each column of the weights is stored as a row of blocks, with the low bits of a byte first."""
+    if groups is not None or bits not in (2, 4, 8):
+        raise Refusal("only weights of 2, 4 or 8 bits, without g_idx, are supported")
+    blocks = -(-K // block_size)
+    stored = _unpacked(layout.reshape(b, [N, blocks * block_size * bits // 8]), bits)
+    if zeros is None:
+        centred = (stored - (1 << bits - 1)).astype("float32")
+    else:
+        zeros = layout.reshape(zeros, [N, -1])
+        if zeros.is_constant and not zeros.is_float:  # now, so that a kernel can step through them
+            numbers = (
+                zeros.known[..., None] >> np.arange(0, 8, bits, dtype="uint8") & (1 << bits) - 1
+            )
+            zeros = constant(numbers.reshape(N, -1)[:, :blocks])
+        elif not zeros.is_float:
+            zeros = layout.narrow(_unpacked(zeros, bits), 1, 0, blocks)
+        zeros = _spread(zeros, stored, 1, block_size)
+        centred = stored.astype("float32") - zeros.astype("float32")
+    steps = _spread(layout.reshape(scales, [N, blocks]), stored, 1, block_size)
+    rows = held(a, (*a.shape[:-1], K)).astype("float32")
+    if rest := blocks * block_size - K:
+        rows = layout.concat([rows, layout.full((*a.shape[:-1], rest), 0, "float32")], -1)
+    return linear(
+        rows, centred * steps.astype("float32"), None if bias is None else wide(bias)
+    ).astype(a.dtype)
+
+
+def _unpacked(x: Tensor, bits: int) -> Tensor:
+    """The numbers in each row of bytes, as int32."""
+    count, mask = 8 // bits, (1 << bits) - 1
+
+    def element(at: Any, data: Any) -> Any:
+        shift = (at[1] % count * bits).astype("int32")
+        return data(at[0], at[1] // count).astype("int32") >> shift & mask
+
+    return compute("unpack", (x.shape[0], x.shape[1] * count), element, x)
 
 
 @converts("ConvInteger")

@@ -10,13 +10,16 @@ from tvm import relax, tirx
 
 from relax_cse.analysis.types import dtype_of
 from relax_cse.backend.schedule.cpu.loops import SCALAR_ONLY
+from relax_cse.backend.schedule.fences import with_wrapping
 from relax_cse.backend.schedule.stages import is_regular, nests, stage_of
 from relax_cse.ir.ffi import collect, handle, op_name
 from relax_cse.ops.facts import facts_of
 from relax_cse.rules.terms import is_inline_scalar
 
 # Those that a kernel holds just as memory does, and has vectors of.
-_DTYPES = {"float32", "float16", "bool", "int8", "uint8", "int32", "int64"}
+DTYPES = {"float32", "float16", "bool", "int64"} | {
+    f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32)
+}
 
 
 def scalar_function(call: relax.Call) -> tuple[Callable[..., Any], list[Any]] | None:
@@ -24,11 +27,10 @@ def scalar_function(call: relax.Call) -> tuple[Callable[..., Any], list[Any]] | 
     tensors = {at: x for at, x in enumerate(call.args) if type(x.ty) is relax.TensorType}
     dtypes = [dtype_of(each.ty) for each in (call, *tensors.values())]
     bounds = (x for at, x in enumerate(call.args) if at not in tensors)
-    # Sums of wide integers would need to be told to wrap around, and a division of any may fault.
-    is_arithmetic = "int" in dtypes[0] and (
-        facts_of(op_name(call)).divides or dtypes[0][-2:] in ("32", "64")
-    )
-    if not {*dtypes} <= _DTYPES or is_arithmetic or collect([*bounds], tvm.ir.Var):
+    if op_name(call) == "relax.astype" and dtypes == ["float32", "bfloat16"]:
+        return (lambda x: x), [*call.args]  # which is how kernels load it
+    may_fault = "int" in dtypes[0] and facts_of(op_name(call)).divides
+    if not {*dtypes} <= DTYPES or may_fault or collect([*bounds], tvm.ir.Var):
         return None
     params = {
         at: relax.Var("x", relax.TensorType([2], dtype_of(x.ty)))
@@ -38,27 +40,37 @@ def scalar_function(call: relax.Call) -> tuple[Callable[..., Any], list[Any]] | 
     sample = relax.Call(call.op, [params.get(at, x) for at, x in enumerate(call.args)], call.attrs)
     # A key of the call alone would tell its variables apart.
     key = tvm_ffi.StructuralKey(relax.Function([*params.values()], sample, relax.AnyType()))
-    function = _legalised(key) if params else None
+    function = _function(key) if params else None
     return function and (function, [call.args[at] for at in params])
 
 
-@functools.lru_cache(maxsize=1024)
-def _legalised(key: Any) -> Callable[..., Any] | None:
+def legalised(call: relax.Call) -> tuple[tirx.PrimFunc, relax.Call] | None:
+    """The one kernel that TVM makes of `call`, and the call of that."""
     builder = relax.BlockBuilder()
-    call = builder.normalize(key.key.body.body)
     builder._begin_binding_block()
     try:
-        legal = call.op.get_attr("FLegalize")(builder, call)
-    except Exception:  # TVM raises errors of many classes, and will again when it meets the op
+        call = builder.normalize(call)
+        legal = builder.normalize(call.op.get_attr("FLegalize")(builder, call))
+    except Exception:  # TVM raises errors of many classes, and will again if it meets the op
         return None
     finally:
         others = builder._end_block().bindings
     if len(others) or op_name(legal) != "relax.call_tir":
         return None
-    kernel = builder.get()[legal.args[0]]
+    return builder.get()[legal.args[0]], legal
+
+
+def is_vectorisable(kernel: tirx.PrimFunc) -> bool:
     called = {*map(op_name, collect(kernel.body, tvm.ir.Call))}
-    if not is_regular(kernel) or called & SCALAR_ONLY or collect(kernel.body, tirx.Let, tirx.Bind):
+    is_plain = not called & SCALAR_ONLY and not collect(kernel.body, tirx.Let, tirx.Bind)
+    return is_plain and is_regular(kernel)
+
+
+@functools.lru_cache(maxsize=1024)
+def _function(key: Any) -> Callable[..., Any] | None:
+    if (found := legalised(key.key.body.body)) is None or not is_vectorisable(found[0]):
         return None
+    kernel, legal = with_wrapping(found[0], is_llvm=True), found[1]
     places = {handle(param): at for at, param in enumerate(key.key.params)}
     given = [*legal.args[1].fields]
     if not all(handle(each) in places or is_inline_scalar(each) for each in given):

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from tvm import relax
 
-from relax_cse.backend.graph.generated import is_convolution
+from relax_cse.backend.graph.generation.writers import is_convolution
 from relax_cse.ir.ffi import handle, op_name
 from relax_cse.rewrite.rule import Rule, rule
 from relax_cse.rules.layout import PERMUTE, join_permutes

@@ -8,8 +8,10 @@ from typing import Any
 
 from relax_cse.analysis import types
 from relax_cse.analysis.cost import size_in_bytes
-from relax_cse.backend.graph.scalars import scalar_function
+from relax_cse.backend.graph.generation.inlining import inlined
+from relax_cse.backend.graph.generation.scalars import scalar_function
 from relax_cse.backend.kernels.operands import (
+    COUNT,
     Apply,
     Inexpressible,
     Operand,
@@ -27,34 +29,34 @@ from relax_cse.rules.slicing import SLICE, part_of
 from relax_cse.rules.terms import ELEMENTWISE, Graph, equal, order
 
 _LAYOUTS = {PERMUTE, *RESHAPES}
-_MAX_DEPTH = 8  # of elementwise ops before a kernel
+_KERNEL = "relax.call_tir"
+_MAX_DEPTH = 12  # of elementwise ops before a kernel
 _MAX_EPILOGUE = 24
 
 
 def read(graph: Graph, expr: Any, depth: int = 0) -> Any:
-    """Through the ops that only move elements, and `depth` elementwise ones if they enlarge."""
+    """Through the ops that only move elements, and `depth` elementwise ones."""
     plain = Strided.of(expr, graph.shape(expr))
-    call = graph.producer(expr, *_LAYOUTS, BROADCAST, SLICE, *(ELEMENTWISE if depth else ()))
-    if call is None or types.extents(call.args[0].ty) is None:
-        return plain
+    computing = (*ELEMENTWISE, _KERNEL) if depth else ()
+    call = graph.producer(expr, *_LAYOUTS, BROADCAST, SLICE, *computing)
     try:
+        if op_name(call) == _KERNEL:
+            return inlined(graph, call)
+        if call is None or types.extents(call.args[0].ty) is None:
+            return plain
         if op_name(call) not in ELEMENTWISE:
             return mapped(read(graph, call.args[0], depth), _forward(graph, call))
-        found = _applied(graph, call, lambda arg: read(graph, arg, depth - 1))
+        return _applied(graph, call, lambda arg: read(graph, arg, depth - 1))
     except Inexpressible:
         return plain
-    sources = {handle(each.tensor): size_in_bytes(each.tensor.ty) for each in tensors(found)}
-    return (
-        found
-        if depth < _MAX_DEPTH or sum(sources.values()) < 0.6 * size_in_bytes(expr.ty)
-        else plain
-    )
 
 
 def read_lazily(graph: Graph, expr: Any) -> Any:
     """A mask or a dequantised weight is worked out as it is needed, and never stored."""
     found = read(graph, expr, _MAX_DEPTH)
-    return found if isinstance(found, Apply) else read(graph, expr)
+    stored = {handle(x.tensor): x.tensor.ty for x in tensors(found) if x.tensor is not COUNT}
+    is_smaller = 0 < sum(map(size_in_bytes, stored.values())) < 0.6 * size_in_bytes(expr.ty)
+    return found if isinstance(found, Apply) and is_smaller else read(graph, expr)
 
 
 def _applied(graph: Graph, call: Any, operand: Callable[[Any], Operand]) -> Apply:
