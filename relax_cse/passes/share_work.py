@@ -144,17 +144,19 @@ def _reason_to_keep(
 def _can_share_contents(rewriter: Rewriter, node: Node, replacement: Node) -> bool:
     """Two references may hold duplicates, not one object. Merging them merges those, in pairs."""
     outputs, captures = rewriter.outputs(node), rewriter.graph.captures
-    pending, seen = [(node, replacement)], set()
+    pending, seen, merged = [(node, replacement)], set(), rewriter.edits.replacements
     while outputs and pending:
         own, other = pair = tuple(each.definition for each in pending.pop())
         if own is other or own.kind is LITERAL or pair in seen:
             continue
         seen.add(pair)
         if own.kind is FUNCTION:
-            held = {each.definition for each in captures(own)} - {
-                each.definition for each in captures(other)
-            }
-            if not all(each.kind is LITERAL for each in held):
+            ours, theirs = (
+                {each.definition for each in captures(x) if each.definition.kind is not LITERAL}
+                for x in (own, other)
+            )
+            # Of two duplicates that it holds, it may return the one where `own` returns the other.
+            if ours - theirs or len({merged.get(each, each) for each in theirs}) < len(theirs):
                 return False
         elif own.kind is other.kind in (TUPLE, FIELD):
             if own.kind is TUPLE or outputs.is_returned(own):

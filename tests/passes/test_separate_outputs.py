@@ -55,3 +55,9 @@ def test_merged_view_makes_an_output_of_what_it_views():
 @pytest.mark.parametrize("ty", ["VAGUE", 'R.Tensor((4,), "float8_e4m3fn")'])
 def test_round_trip_stays_if_tvm_could_not_build_a_copy(ty):
     assert_unchanged(PASS, program("return R.negative(R.negative(q))", q=ty))
+
+
+def test_closures_stay_apart_if_they_hand_out_different_duplicates():
+    closures = function("f()", "return (a, b)"), function("g()", "return (b, b)")
+    mod = program("a = R.exp(x); b = R.exp(x)", *closures, "return (f(), g())")
+    assert count_after(ShareWork(), mod, "def g") == 1

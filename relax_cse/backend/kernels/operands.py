@@ -114,14 +114,22 @@ class Strided:
     def address(self, code: Code, start: Index, lane: Index) -> Index:
         """Along its one axis. `start` is that of a whole vector, unless `lane` is 0."""
         runs = self.axes[0]
-        periods = [product(run.length for run in runs[at:]) for at in range(1, len(runs))]
-        if not periods or (type(periods[-1]) is int and periods[-1] % code.lanes == 0):
-            return self.offset + self.along(0, start) + lane * self.stride(0)
-        if all(type(n) is int and 0 in (n % code.lanes, code.lanes % n) for n in periods):
-            return self.offset + self.along(0, start) + self.along(0, lane)  # one fixed pattern
-        return self.offset + self.along(0, start + lane)
+        if len(runs) > 1 and (type(runs[-1].length) is not int or runs[-1].length % code.lanes):
+            return self.offset + self.along(0, start + lane)
+        return self.offset + self.along(0, start) + lane * self.stride(0)
 
-    def element(self, code: Code, address: Index) -> Any:
+    def load(self, code: Code, start: Index, lane: Index) -> Any:
+        """Where a few elements fill a vector, as the scales of groups do, they are blended."""
+        length, stride = self.axes[0][-1] if len(self.axes[0]) > 1 else (code.lanes, 1)
+        is_repeated = equal(stride, 0) and type(length) is int and code.lanes % length == 0
+        if type(lane) is int or not is_repeated:
+            return self._element(code, self.address(code, start, lane))
+        value = self.load(code, start, 0)
+        for first in range(length, code.lanes, length):
+            value = tirx.Select(lane < first, value, self.load(code, start + first, 0))
+        return value
+
+    def _element(self, code: Code, address: Index) -> Any:
         """A bfloat16 is widened at once, since TVM has no vectors of those."""
         if self.tensor is COUNT:
             return tirx.const(0, "int64") + address
@@ -195,7 +203,7 @@ def load(code: Code, operand: Operand, start: Index, lane: Index, computed: Any 
 
     def value(each: Operand) -> Any:
         if each not in known and isinstance(each, Strided):
-            known[each] = each.element(code, each.address(code, start, lane))
+            known[each] = each.load(code, start, lane)
         elif each not in known and isinstance(each, Apply):
             # Behind fences, or the simplifier would take them for real numbers.
             known[each] = code.computed(

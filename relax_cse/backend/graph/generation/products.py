@@ -32,7 +32,7 @@ def widen_matmul(call: Any, graph: Graph) -> Any:
 def rules(registers: Registers) -> list[Rule]:
     @rule(MATMUL)
     def multiply_bytes(call: Any, graph: Graph) -> Any:
-        """matmul(a - y, b + z) = matmul(a, b) + sum(a) * z - y * sum(b + z), for a constant b + z"""
+        """matmul(a - y, b + z) = matmul(a, b) + sum(a) * z - y * sum(b + z), if b + z is known"""
         if graph.dtype(call) != "int32" or is_for_dot_products(graph, call, registers):
             return None
         left, weights = _bytes(graph, call.args[0]), _weights(graph, call.args[1])

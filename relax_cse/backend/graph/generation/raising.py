@@ -56,8 +56,10 @@ def raising() -> Rule:
 
 
 def _is_made_of(guess: Any, kernel: tirx.PrimFunc, call: Any, given: list[Any]) -> bool:
-    made, legal = legalised(guess) or (None, None)
-    if legal is None or [*map(handle, legal.args[1].fields)] != [*map(handle, given)]:
+    if (found := legalised(guess)) is None:
+        return False
+    made, legal = found
+    if [*map(handle, legal.args[1].fields)] != [*map(handle, given)]:
         return False
     bare = (tirx.PrimFunc(each.params, each.body) for each in (made, kernel))
     return types.are_identical(legal.ty, call.ty) and structural_equal(*bare)

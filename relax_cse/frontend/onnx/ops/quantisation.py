@@ -115,7 +115,7 @@ def _matmul_n_bits(
     bits: int = 4,
     accuracy_level: int = 0,  # only allows a runtime to be less exact
 ) -> Tensor:
-    """Each column of the weights is stored as a row of blocks, with the low bits of a byte first."""
+    """Each column of the weights is stored as a row of blocks. A byte's low bits come first."""
     if groups is not None or bits not in (2, 4, 8):
         raise Refusal("only weights of 2, 4 or 8 bits, without g_idx, are supported")
     blocks = -(-K // block_size)
