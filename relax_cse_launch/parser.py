@@ -64,6 +64,13 @@ def make_parser() -> argparse.ArgumentParser:
     build.add_argument("--html", metavar="FILE", help="write that profile as a chart")
     build.add_argument("--check", action="store_true", help="run the library beside its source")
     _add_check_options(build)
+    for each in optimize, build:
+        each.add_argument(
+            "--external-weights",
+            action="store_const",
+            const=True,
+            help="put the weights in OUTPUT.safetensors (default: only above 2 GB)",
+        )
 
     summary = "compare the results of two modules, or of a model and its library"
     _add_check_options(command("check", summary, "A", "B"))

@@ -12,7 +12,9 @@ import tvm
 from relax_cse.analysis.cost import Costs
 from relax_cse.analysis.effects.effects import Effects
 from relax_cse.analysis.effects.liveness import Liveness
+from relax_cse.analysis.effects.outputs import holds
 from relax_cse.ir.ffi import handle
+from relax_cse.ir.graph import CALL, FUNCTION, LITERAL, PARAM
 from relax_cse.ir.program import Program, functions_of
 from relax_cse.ir.type_graph import Known
 
@@ -44,6 +46,23 @@ class Analysis:
     def _mentions(self) -> Counter[int]:
         literals = (node for graph in self.program.graphs.values() for node in graph.literals)
         return Counter(handle(node.expr.value) for node in literals if node.is_tensor_constant)
+
+    def is_isolated(self, name: str) -> bool:
+        """Whether the function writes nothing, and each tensor that it gives is new and its own."""
+        result = self.program.graphs[name].root.bodies[0].result
+        calls, seen, pending = self.effects.calls, set(), [*result.operands]
+        if self.effects.has_writes(result):
+            return False
+        while pending:
+            node = pending.pop().definition
+            if node in seen or node.kind in (PARAM, LITERAL, FUNCTION):
+                return False
+            made = calls.invocation(node) if node.kind is CALL else None
+            if made and made.operand is not None and made.callee.kernel is None:
+                return False  # a function, which may give a constant
+            seen.add(node)
+            pending += holds(node, calls)
+        return True
 
     def describes(self, mod: tvm.IRModule) -> bool:
         """A pass that is written in Python may change a module in place, so look inside."""

@@ -6,11 +6,11 @@ from typing import Any
 
 import tvm
 from tvm import relax
-from tvm.relax.vm_build import VMExecutable
 from tvm.target import Target
 
 from relax_cse.backend import description, fallbacks, targets
 from relax_cse.backend.build_report import BuildReport, failure
+from relax_cse.backend.executable import Executable, Linker
 from relax_cse.backend.lowering import Lowering, lower
 from relax_cse.backend.schedule.scheduling import schedule_kernel
 from relax_cse.backend.schedule.stages import RULE
@@ -18,22 +18,8 @@ from relax_cse.ir.program import Program
 from relax_cse.pipeline.well_formed import diagnostic
 from relax_cse.support.arguments import flag
 from relax_cse.support.collector import paused_collector
-from relax_cse.support.streams import without_lines
 
 PIPELINE = "relax_cse"
-
-
-class Executable(VMExecutable):  # type: ignore[misc]
-    """TVM's executable, with the report of its build."""
-
-    def __init__(self, mod: tvm.runtime.Module, report: BuildReport) -> None:
-        super().__init__(mod)
-        self.report = report
-        self._kernels = tvm.IRModule()  # before scheduling, for a profile
-
-    def export_library(self, *args: Any, **options: Any) -> Any:
-        with without_lines(b"Scope Saving"):  # which TVM logs for each allocation
-            return super().export_library(*args, **options)
 
 
 def build(
@@ -79,14 +65,12 @@ def _compiled(
     mod: tvm.IRModule, lowering: Lowering, target: Target, options: Any, start: Any = None
 ) -> Executable:
     def generate(lowered: tvm.IRModule, report: BuildReport) -> Executable:
-        described = description.attached(lowered, mod, target)
-        with target:
-            built = relax.build(described, target, relax_pipeline=None, **options)
-        executable = Executable(built.mod, report)
+        executable = Linker(lowered, facts, target, options).executable(report)
         executable._kernels = tvm.IRModule(unscheduled)
         return executable
 
     lowered, report = lowering.run(mod if start is None else start), lowering.report
+    facts = description.facts_of(mod, target, lowering.is_isolated)
     unscheduled = {each.name: lowering.unscheduled[each.name] for each in report.kernels}
     try:
         return generate(lowered, report)

@@ -14,10 +14,13 @@ from tvm.target import Target
 from relax_cse.analysis import types
 from relax_cse.backend import targets
 from relax_cse.ir import ffi
-from relax_cse.ir.program import INPUT_NAMES, OUTPUT_NAMES, entry_points
+from relax_cse.ir.program import INPUT_NAMES, OUTPUT_NAMES, STATE_NAMES, entry_points
 
 FUNCTION = "relax_cse_description"
-FORMAT = 1  # a later release adds keys, and raises this only if a reader must not ignore them
+# The latest. A library states the lowest that a reader needs: 2 for state or outside weights.
+FORMAT = 2
+
+Facts = dict[str, Any]
 
 
 class Port(NamedTuple):
@@ -43,17 +46,25 @@ def entry(mod: tvm.IRModule) -> str | None:
 
 
 def ports(function: relax.Function) -> tuple[list[Port], list[Port]]:
-    """An output that is a tuple counts as its leaves, as in `past.0`."""
+    """State is no input. An output that is a tuple counts as its leaves, as in `past.0`."""
+    params = function.params[: len(function.params) - len(state(function))]
     names = function.attrs.get(INPUT_NAMES, ())
-    if len(names) != len(function.params):
-        names = [param.name for param in function.params]
-    inputs = [_port(str(name), x.ty) for name, x in zip(names, function.params, strict=True)]
+    if len(names) != len(params):
+        names = [param.name for param in params]
+    inputs = [_port(str(name), x.ty) for name, x in zip(names, params, strict=True)]
     names, result = function.attrs.get(OUTPUT_NAMES, ()), function.ret_ty
     if len(names) > 1 and len(names) == len(getattr(result, "fields", ())):
         parts = [*zip(map(str, names), result.fields, strict=True)]
     else:
         parts = [(str(names[0]) if len(names) == 1 else "output", result)]
     return inputs, [port for name, ty in parts for port in _leaves(name, ty)]
+
+
+def state(function: relax.Function) -> list[Port]:
+    """The last parameters, which a call updates. `initial_state` gives their first values."""
+    names = function.attrs.get(STATE_NAMES, ())
+    params = function.params[len(function.params) - len(names) :]
+    return [_port(str(name), x.ty) for name, x in zip(names, params, strict=True)]
 
 
 def _leaves(name: str, ty: Any) -> list[Port]:
@@ -73,20 +84,32 @@ def _port(name: str, ty: Any) -> Port:
     return Port(name, types.dtype_of(ty) or None, shape)
 
 
-def attached(lowered: tvm.IRModule, source: tvm.IRModule, target: Target) -> tvm.IRModule:
-    """`lowered`, with the function that describes `source`."""
+def facts_of(source: tvm.IRModule, target: Target, is_isolated: bool = False) -> Facts | None:
     if (name := entry(source)) is None:
-        return lowered
+        return None
     inputs, outputs = ports(source[name])
-    facts = {
-        "format": FORMAT,
+    kept = state(source[name])
+    return {
+        "format": 2 if kept else 1,
         "function": str(source[name].attrs.get("global_symbol", name)),
         "inputs": inputs,
         "outputs": outputs,
+        "state": kept,
+        "isolated": is_isolated,
         "device": "cpu" if not targets.is_gpu(target) else target.kind.name,
         "target": str(target.attrs.get("mcpu") or target.attrs.get("arch") or target.kind.name),
         "instructions": targets.instructions(target),
     }
+
+
+def with_weights(facts: Facts, manifest: Any) -> Facts:
+    return facts | {"format": 2, "weights": manifest}
+
+
+def attached(lowered: tvm.IRModule, facts: Facts | None) -> tvm.IRModule:
+    """`lowered`, with the function that tells the facts."""
+    if facts is None:
+        return lowered
     text = tvm.ir.StringImm(json.dumps(facts))
     function = relax.Function([], ffi.typed(relax.SeqExpr([], text), text.ty), text.ty)
     result = lowered.clone()

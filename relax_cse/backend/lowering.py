@@ -13,7 +13,8 @@ from tvm.target import Target
 
 from relax_cse.analysis import types
 from relax_cse.analysis.effects.calls import needs_kernel
-from relax_cse.backend import fallbacks, targets
+from relax_cse.analysis.module import analyse
+from relax_cse.backend import description, fallbacks, targets
 from relax_cse.backend.build_report import BuildReport, failure
 from relax_cse.backend.graph import closures, kernel_fusion, memory, narrow, workarounds
 from relax_cse.backend.graph.generation import attention_op, channels_last, choosing, products
@@ -54,12 +55,15 @@ class Lowering:
         self._prepares = optimize is not False
         self._optimized = self.unscheduled = tvm.IRModule()
         self.before_generating: tvm.IRModule | None = None  # to start again from, if that fails
+        self.is_isolated = False  # whether a caller may share its arrays with the entry function
         self.report = BuildReport(str(target), (), 0, 0)
 
     def run(self, mod: tvm.IRModule, last: str | None = None) -> tvm.IRModule:
         mod = self._raised(mod) if self._is_ours else mod
         mod = mod if self._optimize is False else self._optimize(mod)
         self._optimized = mod
+        entry = description.entry(mod)
+        self.is_isolated = entry is not None and analyse(mod).is_isolated(entry)
         with BUILDING, self._target:
             for name, stages in self._stages().items():
                 for stage in stages:

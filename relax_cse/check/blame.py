@@ -65,5 +65,5 @@ def _seen_in(library: Library, device: Any, arguments: Sequence[Any]) -> dict[An
 
     machine = relax.VirtualMachine(library.module, device)
     machine.set_instrument(note)
-    outcomes.call(machine[library.function], arguments, device)
+    outcomes.call(library.bound(machine, library.function, device), arguments, device)
     return seen

@@ -11,12 +11,15 @@ import tvm
 from tvm import relax
 from tvm.target import Target
 
+from relax_cse.backend import description
 from relax_cse.backend.build import build, check_module
-from relax_cse.check import evidence, outcomes
+from relax_cse.check import chains, evidence, outcomes
+from relax_cse.check.chains import Chain
 from relax_cse.check.inputs import Case, Plan, UnknownTypeError, generate, is_enough, plans, symbols
 from relax_cse.check.outcomes import Outcome, Tolerance
 from relax_cse.ir.ffi import collect, handle
-from relax_cse.ir.program import entry_points
+from relax_cse.ir.program import INITIAL_STATE, entry_points
+from relax_cse.passes.dead_code import EliminateDeadCode
 from relax_cse.support.arguments import flag
 from relax_cse.support.isolation import ChildError, isolated
 
@@ -54,6 +57,8 @@ def check_equivalent(
     sizes: Mapping[str, int] | None = None,
     schedule: bool = False,
     timeout: float = 600.0,
+    functions: Sequence[str] | None = None,
+    calls: Chain | None = None,
 ) -> Comparison:
     """Build both modules alike for this CPU, and compare every public function of `before`.
 
@@ -65,13 +70,23 @@ def check_equivalent(
         sizes: Values for symbolic sizes, by name, in the arguments that are generated.
         schedule: As for `build`. It runs large models faster, but fusing may change last bits.
         timeout: The seconds that one build or one call may take.
+        functions: The names of those to compare, in place of all.
+        calls: A chain of calls to compare, in place of single ones. It is given a dict of the
+            built functions, once for each module, and may pass the result of one to another.
     """
     check_module("before", before)
     check_module("after", after)
     flag("schedule", schedule)
     check_numbers(rtol=rtol, atol=atol, seed=seed, timeout=timeout)
     tolerance = Tolerance(rtol, atol)
-    return Modules(before, after, tolerance, schedule, timeout).compare(inputs, seed, sizes or {})
+    modules = Modules(before, after, tolerance, schedule, timeout, chosen=functions)
+    if calls is None:
+        return modules.compare(inputs, seed, sizes or {})
+    if not callable(calls):
+        raise TypeError(f"calls must be a function, not {type(calls).__name__}")
+    if inputs is not None or sizes:
+        raise ValueError("calls gives the arguments itself, so it goes without inputs and sizes")
+    return modules.follow(calls)
 
 
 def _has_computed_branch(mod: tvm.IRModule) -> bool:
@@ -91,11 +106,10 @@ class Modules:
     schedule: bool = False
     timeout: float = 600.0
     is_finite: bool = False  # whether to leave out NaNs and infinities
+    chosen: Sequence[str] | None = None
 
     def compare(self, inputs: Inputs | None, seed: int, sizes: Mapping[str, int]) -> Comparison:
-        names = [*entry_points(self.before)]
-        if not names:
-            raise ValueError("before has no public Relax function to run")
+        names = self._names()
         given = _given(self.before, names, inputs)
         _check_sizes(self.before, names, sizes)
         if missing := sorted(names - entry_points(self.after).keys()):
@@ -114,6 +128,70 @@ class Modules:
             caveat = "; a branch whose condition is computed may not have run"
             return dataclasses.replace(result, explanation=result.explanation + caveat)
         return result
+
+    def follow(self, chain: Chain) -> Comparison:
+        names = self._names()
+        if missing := sorted(names - entry_points(self.after).keys()):
+            return Comparison("different", "`after` has no such public function", missing[0])
+
+        def run(label: str) -> tuple[list[chains.Step], str | None]:
+            def job() -> Iterator[Any]:
+                machine = self._machine(getattr(self, label))
+                yield None
+                yield chains.recorded(chain, machine, names)
+
+            try:
+                return [*isolated(job, self.timeout)][-1]  # type: ignore[no-any-return]
+            except ChildError as error:
+                raise ChildError(f"`{label}` {error}") from None
+
+        try:
+            (old, error), (new, _) = run("before"), run("after")
+            found = self._parting(old, new)
+            if found is not None and self._parting(old, run("before")[0]) is not None:
+                return Comparison("inconclusive", "`before` differs from one run to the next")
+        except ChildError as failure:
+            return Comparison("failed", str(failure))
+        return self._judged(old, error) if found is None else found
+
+    def _parting(self, old: list[chains.Step], new: list[chains.Step]) -> Comparison | None:
+        for number, (a, b) in enumerate(zip(old, new, strict=False), 1):
+            other = f"`after` has `{b.name}` called" if a.name != b.name else None
+            if found := other or self._difference(a.outcome, b.outcome):
+                return finding(a[:2], "different", f"in call {number} of the chain, {found}")
+        if len(old) != len(new):
+            return Comparison("different", f"the chain makes {len(old)} calls, then {len(new)}")
+        return None
+
+    def _judged(self, steps: list[chains.Step], error: str | None) -> Comparison:
+        """Of a chain in which the two modules agree."""
+        plan, results = [each[:2] for each in steps], [each.outcome for each in steps]
+        if error := error or (results[-1].error if results else None):
+            return Comparison("inconclusive", f"the chain ended early with {error}")
+        values = (x for each in results for x in (each.results | each.written).values())
+        if all(isinstance(each, str) for each in values):
+            return Comparison("inconclusive", "no call of the chain gave a value to compare")
+        if doubt := evidence.doubt(plan, results, self.tolerance, [self.before, self.after]):
+            return finding(plan[doubt[0]], "inconclusive", doubt[1])
+        return Comparison("equal", summary(plan, results, self.tolerance))
+
+    def _names(self) -> list[str]:
+        public = [*entry_points(self.before)]
+        if not public:
+            raise ValueError("before has no public Relax function to run")
+        if self.chosen is None:
+            return public
+        if not isinstance(self.chosen, list | tuple):
+            raise TypeError(f"functions must be a list of names, not {self.chosen!r}")
+        if not self.chosen or any(name not in public for name in self.chosen):
+            raise ValueError(f"functions is {self.chosen}, but the public functions are {public}")
+        return [*dict.fromkeys(self.chosen)]
+
+    def _machine(self, mod: tvm.IRModule) -> Any:
+        # A generic CPU has no fused multiply-add, whose use would depend on the kernel.
+        target = "llvm" if self.schedule else Target("llvm")
+        executable = build(mod, target, optimize=False, schedule=self.schedule)
+        return relax.VirtualMachine(executable, tvm.cpu())
 
     def _run(self, attempts: Iterable[Plan]) -> Comparison:
         plan: Plan = []
@@ -153,10 +231,7 @@ class Modules:
 
     def _outcomes(self, mod: tvm.IRModule, plan: Plan) -> Generator[Outcome, None, None]:
         def job() -> Iterator[Any]:
-            # A generic CPU has no fused multiply-add, whose use would depend on the kernel.
-            target = "llvm" if self.schedule else Target("llvm")
-            executable = build(mod, target, optimize=False, schedule=self.schedule)
-            machine = relax.VirtualMachine(executable, tvm.cpu())
+            machine = self._machine(mod)
             yield None
             for name, case in plan:
                 yield outcomes.call(machine[name], case.arguments)
@@ -203,6 +278,7 @@ def _given(mod: tvm.IRModule, names: list[str], inputs: Inputs | None) -> dict[s
     if inputs is None:
         return {}
     by_name = inputs if isinstance(inputs, Mapping) else {"main" if names[1:] else names[0]: inputs}
+    cases = {}
     for name, arguments in by_name.items():
         if name not in names:
             raise ValueError(f"inputs are for `{name}`, but the public functions are {names}")
@@ -210,9 +286,21 @@ def _given(mod: tvm.IRModule, names: list[str], inputs: Inputs | None) -> dict[s
             raise TypeError(
                 f"the inputs of `{name}` must be a list, not {type(arguments).__name__}"
             )
+        if len(arguments) + len(description.state(mod[name])) == len(mod[name].params):
+            arguments = (*arguments, *initial_state(mod, name))
         if len(arguments) != (count := len(mod[name].params)):
             raise ValueError(f"`{name}` takes {count} arguments, but inputs has {len(arguments)}")
-    return {name: Case(tuple(arguments)) for name, arguments in by_name.items()}
+        cases[name] = Case(tuple(arguments))
+    return cases
+
+
+def initial_state(mod: tvm.IRModule, name: str) -> list[Any]:
+    if not description.state(mod[name]):
+        return []
+    alone = mod.clone()
+    del alone[name]
+    executable = build(alone, Target("llvm"), optimize=EliminateDeadCode(), schedule=False)
+    return [each.numpy() for each in relax.VirtualMachine(executable, tvm.cpu())[INITIAL_STATE]()]
 
 
 def _check_sizes(mod: tvm.IRModule, names: list[str], sizes: Mapping[str, int]) -> None:

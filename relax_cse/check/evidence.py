@@ -50,7 +50,9 @@ def _unreadable(outcome: Outcome) -> dict[str, str]:
     spots = {}
     for path, value in (outcome.results | outcome.written).items():
         if isinstance(value, Opaque):
-            spots[path] = f"{path} is a {value.kind}, which cannot be compared"
+            spots[path] = (
+                f"{path} is a {value.kind}, which cannot be compared, but `calls` can pass it on"
+            )
         elif is_float(value) and value.size and np.isnan(value.astype(np.float64)).all():
             spots[path] = f"{path} is all NaN, which proves nothing"
     return spots
@@ -65,7 +67,8 @@ def _idle(
     """
     for position, path in enumerate(outcomes[0].results):
         values: list[Any] = [each.results.get(path) for each in outcomes]
-        if position in fixed or not all(isinstance(each, np.ndarray) for each in values):
+        is_fixed = position in fixed or path.startswith("state")  # which a call may leave alone
+        if is_fixed or not all(isinstance(each, np.ndarray) for each in values):
             continue
         numbers = [_numbers(each) for each in values]
         shown = [each for each in numbers if each.size]

@@ -4,9 +4,8 @@ import contextlib
 import functools
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import tvm
@@ -14,7 +13,7 @@ from tvm import relax, tirx
 
 from relax_cse.backend import description
 from relax_cse.check import blame, evidence, leeway, outcomes
-from relax_cse.check.equivalence import Comparison, check_numbers, finding, summary
+from relax_cse.check.equivalence import Comparison, check_numbers, finding, initial_state, summary
 from relax_cse.check.inputs import Case, Plan, UnknownTypeError, is_enough, plans
 from relax_cse.check.outcomes import Outcome, Tolerance, Words
 from relax_cse.check.references import reference
@@ -22,7 +21,7 @@ from relax_cse.frontend import loading
 from relax_cse.frontend.loading import File
 from relax_cse.frontend.shapes import Shape
 from relax_cse.ir.ffi import collect
-from relax_cse.ir.program import entry_points
+from relax_cse.ir.program import INITIAL_STATE, entry_points
 from relax_cse.runtime import threads
 from relax_cse.runtime.library import Library, Source, opened
 from relax_cse.runtime.model import checked
@@ -55,7 +54,7 @@ def check_library(
         timeout: The seconds that one step may take.
     """
     check_numbers(rtol=rtol or 0, atol=atol or 0, seed=seed, timeout=timeout)
-    file, own = File.of(Path(source).read_bytes(), os.fspath(source)), opened(library)
+    file, own = File.of(os.fspath(source)), opened(library)
     with silence():
         mod = source_of(file, own)
         return Check(file, mod, own, Tolerance.given(rtol, atol)).run(inputs, seed, timeout)
@@ -90,14 +89,19 @@ class Check:
             raise ValueError(f"{self.file.name} has no public Relax function to run")
         self._device = self.library.device_named(self.library.device or "cpu")
         ports, outputs = map(tuple, description.ports(self.mod[name]))
+        state = tuple(description.state(self.mod[name]))
         for verb, theirs, ours in (
+            ("keeps", state, self.library.state),
             ("takes", ports, self.library.inputs),
             ("gives", outputs, self.library.outputs or outputs),
         ):
             a, b = ([port.name for port in each] for each in (theirs, ours))
-            if a != b and (sorted(a) == sorted(b) or (verb == "takes" and len(a) != len(b))):
+            if a != b and (sorted(a) == sorted(b) or (verb != "gives" and len(a) != len(b))):
                 return Comparison("different", f"the source {verb} {a}, and the library {b}", name)
-        given = {} if inputs is None else {name: Case(tuple(x for _, x in checked(ports, inputs)))}
+        given = {}
+        if inputs is not None:
+            values = (value for _, value in checked(ports, inputs))
+            given[name] = Case((*values, *initial_state(self.mod, name)))
         self._is_generated = inputs is None
         try:
             names = [*entry_points(self.mod)]
@@ -127,7 +131,7 @@ class Check:
                 if not machine.module.implements_function(name):
                     yield Comparison("different", "the library has no such function", name)
                     return
-                result = self._judged(name, case, machine[name])
+                result = self._judged(name, case, self.library.bound(machine, name, self._device))
                 if isinstance(result, Comparison):
                     yield result
                     return
@@ -141,8 +145,16 @@ class Check:
 
     def _judged(self, name: str, case: Case, function: Any) -> Outcome | Comparison:
         """The source's outcome, with an error if the call shows nothing. Or else the finding."""
-        source = functools.partial(self._source.call, name)
-        ours = functools.partial(outcomes.call, function, device=self._device)
+        first = len(case.arguments) - len(description.state(self.mod[name]))
+
+        def ours(arguments: Sequence[Any]) -> Outcome:
+            return outcomes.with_state(
+                outcomes.call(function, arguments, self._device), arguments, first
+            )
+
+        def source(arguments: Sequence[Any]) -> Outcome:
+            return outcomes.with_state(self._source.call(name, arguments), arguments, first)
+
         wanted, found = source(case.arguments), ours(case.arguments)
         if wanted.error or any(each in (found.error or "") for each in self._limits):
             return wanted._replace(error=wanted.error or found.error)
@@ -164,8 +176,9 @@ class Check:
             apart = leeway.without_ties(case.arguments)
             if not outcomes.difference(source(apart), ours(apart), self.tolerance):
                 return wanted._replace(error="a difference in the order of equal elements")
-        difference = self._named(difference)
-        if self._source.trace is not None and "share" not in difference and not found.error:
+        difference = self._named(difference) if name != INITIAL_STATE else difference
+        is_traced = self._source.trace is not None and not self.library.state
+        if is_traced and "share" not in difference and not found.error:
             context = self.file, self.library, self._device, self._source
             try:
                 difference += ". " + blame.first_to_part(*context, case.arguments, self.tolerance)
@@ -184,6 +197,8 @@ class Check:
 
     def _named(self, words: str) -> str:
         """With the outputs' own names in place of their positions."""
+        for index, port in enumerate(self.library.state, len(self.library.inputs)):
+            words = words.replace(f"state {index} ", f"the state `{port.name}` ")
         names = [port.name for port in self.library.outputs]
         if self._source.trace is None or not names:
             return words

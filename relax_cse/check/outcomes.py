@@ -53,14 +53,37 @@ class Words(NamedTuple):
 
 def call(function: Any, arguments: Sequence[Any], device: Any = None) -> Outcome:
     """Run the function on copies of its arguments."""
+    return observed(function, converted(arguments, device))[1]
+
+
+def converted(arguments: Sequence[Any], device: Any = None, copies: bool = True) -> list[Any]:
+    """With TVM's tensors for arrays. One that is passed twice stays one tensor."""
     tensors: dict[int, Any] = {}
-    copies = [_to_tvm(argument, tensors, device or tvm.cpu()) for argument in arguments]
-    given = [leaf for i, copy in enumerate(copies) for leaf in _parts(copy, f"argument {i}")]
+
+    def convert(value: Any) -> Any:
+        if isinstance(value, list | tuple | tvm_ffi.Array) and not isinstance(value, tvm_ffi.Shape):
+            return tuple(map(convert, value))
+        is_ours = isinstance(value, tvm.runtime.Tensor)
+        is_array = hasattr(value, "__dlpack__") or isinstance(value, np.generic)
+        if not is_array or (is_ours and not copies):
+            return value
+        if id(value) not in tensors:
+            array = value.numpy() if is_ours else np.asarray(value)
+            tensors[id(value)] = value, tvm.runtime.tensor(array, device or tvm.cpu())
+        return tensors[id(value)][1]
+
+    return [*map(convert, arguments)]
+
+
+def observed(function: Any, arguments: Sequence[Any]) -> tuple[Any, Outcome]:
+    """What the function returns, and what it did."""
+    given = [leaf for i, each in enumerate(arguments) for leaf in _parts(each, f"argument {i}")]
     initial = {path: _value(each) for path, each in given}
     try:
-        results = [*_parts(function(*copies), "result")]
+        returned = function(*arguments)
     except Exception as error:
-        return Outcome({}, {}, describe(error))
+        return None, Outcome({}, {}, describe(error))
+    results = [*_parts(returned, "result")]
     written = {
         path: value
         for path, each in given
@@ -75,18 +98,22 @@ def call(function: Any, arguments: Sequence[Any], device: Any = None) -> Outcome
     }
     pairs = itertools.combinations(addresses, 2)
     shared = ((b, a) for a, b in pairs if addresses[a] == addresses[b] and b.startswith("result"))
-    return Outcome({path: _value(x) for path, x in results}, written, None, frozenset(shared))
+    values = {path: _value(x) for path, x in results}
+    return returned, Outcome(values, written, None, frozenset(shared))
 
 
-def _to_tvm(value: Any, tensors: dict[int, Any], device: Any) -> Any:
-    if isinstance(value, list | tuple | tvm_ffi.Array) and not isinstance(value, tvm_ffi.Shape):
-        return tuple(_to_tvm(each, tensors, device) for each in value)
-    if not hasattr(value, "__dlpack__") and not isinstance(value, np.generic):
-        return value
-    if id(value) not in tensors:  # a tensor that is passed twice stays one tensor
-        array = value.numpy() if isinstance(value, tvm.runtime.Tensor) else np.asarray(value)
-        tensors[id(value)] = value, tvm.runtime.tensor(array, device)
-    return tensors[id(value)][1]
+def with_state(outcome: Outcome, arguments: Sequence[Any], first: int) -> Outcome:
+    """The arguments from `first` on count as results, whether or not the call has changed them."""
+    written = dict(outcome.written)
+    state = {
+        f"state {index}": written.pop(f"argument {index}", arguments[index])
+        for index in range(first, len(arguments))
+    }
+    return (
+        outcome
+        if outcome.error
+        else outcome._replace(results=outcome.results | state, written=written)
+    )
 
 
 def leaves(value: Any) -> Iterator[tuple[str, Any]]:

@@ -1,9 +1,9 @@
 """What a library is held to: the runtime of its source's framework, or else a plain build."""
 
 import importlib
+import operator
 import re
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,11 +11,13 @@ import tvm
 from tvm import relax
 from tvm.target import Target
 
+from relax_cse.backend import description
 from relax_cse.backend.build import build
 from relax_cse.check import outcomes
 from relax_cse.check.outcomes import Outcome
 from relax_cse.frontend.loading import File
 from relax_cse.frontend.tensors.tensor import numpy_dtype
+from relax_cse.ir.program import INITIAL_STATE
 from relax_cse.support.errors import cause
 from relax_cse.support.isolation import describe
 
@@ -46,7 +48,7 @@ class Reference(NamedTuple):
 
 def reference(file: File, mod: tvm.IRModule) -> Reference:
     if file.kind == ".pt2":
-        return _torch(file)
+        return _torch(file, [each.name for each in description.state(mod["main"])])
     if file.kind != ".onnx":
         return _plain(mod)
     try:
@@ -77,39 +79,48 @@ def _calling(run: Callable[[Sequence[Any]], Any]) -> Callable[[str, Sequence[Any
 
 def _onnx_runtime(file: File, mod: tvm.IRModule) -> Reference:
     runtime, onnx = map(importlib.import_module, ("onnxruntime", "onnx"))
-    model = importlib.import_module("relax_cse.frontend.onnx.reader").whole(file.data, file.name)
+    reader = importlib.import_module("relax_cse.frontend.onnx.reader")
+    with file.open() as stream:
+        model, apart = reader.whole(stream, file.name)
     names = [*map(str, mod["main"].attrs["input_names"])]
     options = runtime.SessionOptions()
     options.log_severity_level = 4
     options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    values = [*map(runtime.OrtValue.ortvalue_from_numpy, apart.values())]
+    options.add_external_initializers([*apart], values)
 
-    def runner(source: Any) -> Callable[[Sequence[Any]], Any]:
-        session = runtime.InferenceSession(source, options, ["CPUExecutionProvider"])
+    def runner() -> Callable[[Sequence[Any]], Any]:
+        text = model.SerializeToString()
+        session = runtime.InferenceSession(text, options, ["CPUExecutionProvider"])
+        session.kept = values  # which it does not own
         return lambda given: session.run(None, dict(zip(names, given, strict=True)))
 
     def trace(arguments: Sequence[Any]) -> dict[str, Any]:
         made = [name for node in model.graph.node for name in node.output if name]
         del model.graph.output[:]
         model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in made)
-        return dict(zip(made, runner(model.SerializeToString())(arguments), strict=True))
+        return dict(zip(made, runner()(arguments), strict=True))
 
     def op_types(owner: Any) -> str:
         inner = (op_types(each.g) for node in owner.node for each in node.attribute)
         return " ".join([*(node.op_type for node in owner.node), *inner])
 
     ops = " ".join(map(op_types, (model.graph, *model.functions)))
-    is_huge = model.ByteSize() >= 1 << 31 and Path(file.name).exists()  # for protobuf
-    run = runner(file.name if is_huge else model.SerializeToString())
-    return Reference("ONNX Runtime", _calling(run), trace, ops)
+    return Reference("ONNX Runtime", _calling(runner()), trace, ops)
 
 
-def _torch(file: File) -> Reference:
+def _torch(file: File, state: list[str]) -> Reference:
     torch = importlib.import_module("torch")
     archive, reader, decomposing = (
         importlib.import_module(f"relax_cse.frontend.torch.{name}")
         for name in ("archive", "reader", "decomposing")
     )
-    program = archive.read(file.data, file.name).program
+
+    def loaded() -> Any:
+        with file.open() as stream:
+            return archive.read(stream, file.name).program
+
+    program = loaded()
     module, examples = program.module(), [*reader.user_inputs(program).values()]
 
     def tensor(array: Any) -> Any:
@@ -138,10 +149,23 @@ def _torch(file: File) -> Reference:
 
     def run(arguments: Sequence[Any]) -> Any:
         with torch.no_grad():
-            return [array(each) for each in module(*operands(arguments)) if each is not None]
+            return [array(x).copy() for x in module(*operands(arguments)) if x is not None]
+
+    buffers = [operator.attrgetter(name)(module).detach() for name in state]
+    initial = [array(each).copy() for each in buffers]
+
+    def call(name: str, arguments: Sequence[Any]) -> Outcome:
+        """The state comes and goes as arguments, as it does in the library."""
+        if name == INITIAL_STATE:
+            return Outcome(dict(outcomes.leaves(initial)), {})
+        places = [*enumerate(buffers, len(arguments) - len(buffers))]
+        for index, buffer in places:
+            buffer.copy_(tensor(arguments[index]))
+        outcome = _calling(run)(name, arguments)
+        return outcome._replace(written={f"argument {i}": array(x).copy() for i, x in places})
 
     def trace(arguments: Sequence[Any]) -> dict[str, Any]:
-        plain, _ = decomposing.decomposed(archive.read(file.data, file.name).program)
+        plain, _ = decomposing.decomposed(loaded())
         given, stored = iter(operands(arguments)), plain.state_dict | plain.constants
         specs = plain.graph_signature.input_specs
         interpreter = torch.fx.Interpreter(plain.graph_module, garbage_collect_values=False)
@@ -152,4 +176,4 @@ def _torch(file: File) -> Reference:
 
     graphs = (each.graph for each in program.graph_module.modules() if hasattr(each, "graph"))
     ops = " ".join(str(n.target) for each in graphs for n in each.nodes if n.op == "call_function")
-    return Reference("torch", _calling(run), trace, ops)
+    return Reference("torch", call, trace, ops)

@@ -1,7 +1,6 @@
 """Times a build: kernel by kernel, or beside TVM's stock build and other runtimes."""
 
 import contextlib
-import functools
 import time
 import timeit
 from collections.abc import Callable, Iterator
@@ -34,7 +33,7 @@ def inputs_for(
     ports = tuple(description.ports(mod[name])[0])
     try:
         values = (
-            next(generate(mod, name, 0, {})).arguments
+            next(generate(mod, name, 0, {})).arguments[: len(ports)]
             if given is None
             else [value for _, value in checked(ports, given)]
         )
@@ -61,7 +60,13 @@ def compare(
     is_cpu = device == tvm.cpu()
 
     def built(executable: Any) -> peers.Job:
-        return functools.partial(Model(executable, device.type).run, inputs)
+        model = Model(executable, device.type)
+
+        def job() -> Any:
+            model.reset()  # or a cache would fill up
+            return model.run(inputs)
+
+        return job
 
     def in_turns() -> Iterator[dict[str, float]]:
         jobs = {"relax_cse": built(ours)}
@@ -72,7 +77,7 @@ def compare(
         yield _fastest(jobs)
 
     def stock() -> Iterator[dict[str, float]]:
-        described = description.attached(mod, mod, targets.resolve(target))
+        described = description.attached(mod, description.facts_of(mod, targets.resolve(target)))
         yield _fastest({"stock": built(tvm.compile(described, target))})
 
     def timed(job: Callable[[], Iterator[dict[str, float]]]) -> dict[str, float]:

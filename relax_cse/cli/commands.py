@@ -20,8 +20,8 @@ from relax_cse.cli import bench, catalogue, checks, files, models
 from relax_cse.cli.errors import DIFFERENT, DONE, InputError
 from relax_cse.cli.render import page, tables
 from relax_cse.cli.render.terminal import Terminal
+from relax_cse.frontend import saving
 from relax_cse.frontend.loading import File, read
-from relax_cse.ir import script
 from relax_cse.ir.program import Program, functions_of, is_public
 from relax_cse.pipeline import census
 from relax_cse.pipeline.manager import short_name
@@ -39,6 +39,8 @@ def optimize(options: Namespace, terminal: Terminal) -> int:
     output = options.output or (None if options.json else "-")
     if output == "-" and options.json:
         raise InputError("--json and the program cannot both go to stdout; give -o a file")
+    if options.external_weights and output in (None, "-"):
+        raise InputError("--external-weights needs -o FILE, beside which to put them")
     if output not in (None, "-"):
         if Path(output).suffix.lower() not in (".py", ".json") and output != "/dev/null":
             raise InputError(f"cannot write {output}: the formats are .py and .json")
@@ -50,7 +52,7 @@ def optimize(options: Namespace, terminal: Terminal) -> int:
     if options.check:
         status = checks.optimised(file, before, after, inputs, options, terminal, findings)
     if output is not None and status == DONE:
-        _write_module(after, output, terminal)
+        _write_module(after, output, options, terminal)
         with terminal.step("checking that it can be built"):
             if found := obstacle(after):
                 terminal.say(f"Warning: the output cannot be built: {found}", "yellow")
@@ -141,7 +143,7 @@ def build(options: Namespace, terminal: Terminal) -> int:
         # The very file is checked, and takes its place only if it passes.
         with contextlib.suppress(files.Abandoned), replacing(options.output) as path:
             with terminal.step("linking"):
-                executable.export_library(str(path))
+                executable.export_library(str(path), external_weights=options.external_weights)
             if (status := checked(path if path.is_file() else executable)) != DONE:
                 raise files.Abandoned
         terminal.say(f"{'Wrote' if status == DONE else 'Did not write'} {options.output}")
@@ -175,7 +177,7 @@ def run(options: Namespace, terminal: Terminal) -> int:
         files.check_destination(options.output, options.library, options.inputs)
     inputs, library = models.arrays(options.inputs), _library(options.library, terminal)
     with terminal.step("running"), explained(f"cannot run {options.library}"):
-        model = Model(library.module, options.device or library.device or "cpu", options.threads)
+        model = Model(library, options.device or library.device or "cpu", options.threads)
         outputs = model.run(inputs or {})
     if options.output:
         files.write_arrays(options.output, outputs)
@@ -190,13 +192,14 @@ def inspect(options: Namespace, terminal: Terminal) -> int:
     if models.is_library(options.file):
         library = _library(options.file, terminal)
         facts = {key: getattr(library, key) for key in ("device", "target", "instructions")}
-        sides: Any = library.inputs, library.outputs
+        sides: Any = library.inputs, library.outputs, library.state
     else:
         _, mod = _load(options.file, options, terminal)
         if (name := description.entry(mod)) is None:
             raise InputError(f"{models.label(options.file)} has no public Relax function")
-        sides = description.ports(mod[name])
-    _show_ports(dict(zip(("inputs", "outputs"), sides, strict=True)), options, terminal, facts)
+        sides = *description.ports(mod[name]), description.state(mod[name])
+    named = {"inputs": sides[0], "outputs": sides[1]} | ({"state": sides[2]} if sides[2] else {})
+    _show_ports(named, options, terminal, facts)
     return DONE
 
 
@@ -207,7 +210,9 @@ def _show_ports(
         listed = {side: [port._asdict() for port in ports] for side, ports in sides.items()}
         terminal.json(listed | (facts or {}))
         return
-    rows = [(side[:-1], port.name, str(port)) for side, ports in sides.items() for port in ports]
+    rows = [
+        (side.rstrip("s"), port.name, str(port)) for side, ports in sides.items() for port in ports
+    ]
     terminal.show(table(("Kind", "Name", "Type"), rows, numbers=False))
     if facts and facts["device"]:
         terminal.say(f"Built for {facts['device']} ({facts['target']})")
@@ -273,7 +278,7 @@ def _optimized(
     return file, before, after, report
 
 
-def _write_module(mod: tvm.IRModule, output: str, terminal: Terminal) -> None:
+def _write_module(mod: tvm.IRModule, output: str, options: Namespace, terminal: Terminal) -> None:
     if output == "-" and terminal.data_is_seen:
         terminal.data(mod.script())
         if "metadata[" in mod.script():
@@ -281,14 +286,15 @@ def _write_module(mod: tvm.IRModule, output: str, terminal: Terminal) -> None:
             terminal.say(f"The constants ({size}) are not shown. -o, or a pipe, gets them too.")
         return
     with terminal.step(f"writing {output}"), explained(f"cannot write {output}"):
-        is_json = Path(output).suffix.lower() == ".json"
-        text, is_proper = (tvm.ir.save_json(mod), True) if is_json else script.write(mod)
+        if output == "-":
+            pieces, is_proper = saving.text(mod, is_json=False)
+        else:
+            is_proper = saving.save(mod, output, options.external_weights)
     if not is_proper:
         terminal.say("TVMScript cannot express this module, so the script holds it as JSON.")
     if output == "-":
-        terminal.data(text)
+        terminal.data("".join(pieces))
     else:
-        write_text(output, text + "\n")
         terminal.say(f"Wrote {output}")
 
 

@@ -22,9 +22,7 @@ def label(name: str) -> str:
 
 def opened(name: str) -> File:
     with explained(f"cannot read {label(name)}"):
-        return File.of(
-            sys.stdin.buffer.read() if name == "-" else Path(name).read_bytes(), label(name)
-        )
+        return File.of(label(name), sys.stdin.buffer.read() if name == "-" else None)
 
 
 def load(

@@ -8,11 +8,13 @@ import re
 import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import tvm
 from tvm import relax
 
+from relax_cse.frontend import weights
+from relax_cse.frontend.saving import MANIFEST
 from relax_cse.frontend.shapes import Shape, as_shapes, specialise
 from relax_cse.ir import script
 from relax_cse.ir.program import functions_of
@@ -24,14 +26,23 @@ _READABLE = (".py", ".json", ".onnx", ".pt2")
 
 
 class File(NamedTuple):
-    data: bytes
     name: str
     kind: str  # the usual extension of its format
+    held: bytes | None = None  # if it cannot be read twice, as a pipe cannot
 
     @classmethod
-    def of(cls, data: bytes, name: str) -> "File":
-        suffix = Path(name).suffix.lower()
-        return cls(data, name, suffix if suffix in _READABLE else _guess(data))
+    def of(cls, name: str, held: bytes | None = None) -> "File":
+        if held is None and not Path(name).is_file():
+            held = Path(name).read_bytes()
+        start, suffix = cls(name, "", held).start(), Path(name).suffix.lower()
+        return cls(name, suffix if suffix in _READABLE else _guess(start), held)
+
+    def open(self) -> IO[bytes]:
+        return open(self.name, "rb") if self.held is None else io.BytesIO(self.held)
+
+    def start(self) -> bytes:
+        with self.open() as stream:
+            return stream.read(1 << 16)
 
 
 def load(
@@ -47,7 +58,7 @@ def load(
         ValueError: The file is damaged, or cannot be imported faithfully. The message says why.
     """
     fixed = as_shapes({} if shapes is None else shapes)
-    file = File.of(Path(path).read_bytes(), os.fspath(path))
+    file = File.of(os.fspath(path))
     with silence():  # one thread at a time, as torch's reader needs
         return read(file, fixed)
 
@@ -59,21 +70,26 @@ def read(
     is_strict: bool = True,
 ) -> tvm.IRModule:
     """A well-formed module that has a Relax function. If `is_strict`, each shape must be used."""
-    data, source, kind = file
-    if not data.strip():
+    source, kind, start = file.name, file.kind, file.start()
+    if not start.strip():
         raise InputError(f"{source} is empty")
-    if data.startswith(b"version https://git-lfs"):
+    if start.startswith(b"version https://git-lfs"):
         raise InputError(f"{source} is only a pointer to a file in Git LFS. Run: git lfs pull")
-    if kind == ".pt2" and not zipfile.is_zipfile(io.BytesIO(data)):
-        raise InputError(f"{source} is not a torch.export file, or is cut short")
-    if kind in (".onnx", ".pt2"):
-        reader = _reader("onnx" if kind == ".onnx" else "torch", source)
-        with explained(f"cannot import {source}"):
-            mod, fixed = reader.read(data, source, fixed, is_strict), {}
-    elif kind == ".json":
-        mod = _from_json(_text(data, source), source)
-    else:
-        mod = script.read(_text(data, source), source, wanted)
+    with file.open() as stream:
+        if kind == ".pt2" and not zipfile.is_zipfile(stream):
+            raise InputError(f"{source} is not a torch.export file, or is cut short")
+        if kind in (".onnx", ".pt2"):
+            reader = _reader("onnx" if kind == ".onnx" else "torch", source)
+            with explained(f"cannot import {source}"):
+                mod, fixed = reader.read(stream, source, fixed, is_strict), {}
+        elif kind == ".json":
+            mod = _from_json(_text(stream.read(), source), source)
+        else:
+            mod = script.read(_text(stream.read(), source), source, wanted)
+    if (manifest := mod.get_attr(MANIFEST)) is not None:
+        outside = weights.beside(source, json.loads(str(manifest)))
+        with explained(f"{source} does not suit its weights"):
+            mod = weights.attached(mod, outside).without_attr(MANIFEST)
     if not any(isinstance(each, relax.Function) for each in functions_of(mod).values()):
         raise InputError(f"{source} has no Relax function")
     with explained(source):

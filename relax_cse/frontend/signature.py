@@ -4,18 +4,18 @@ import contextlib
 import contextvars
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import tvm
 from tvm import relax
 
 from relax_cse.frontend.formulas import Unreadable, formula
-from relax_cse.frontend.tensors import sizes
+from relax_cse.frontend.tensors import layout, sizes
 from relax_cse.frontend.tensors.builder import current
 from relax_cse.frontend.tensors.sizes import Dim, Size
-from relax_cse.frontend.tensors.tensor import Tensor, compute
+from relax_cse.frontend.tensors.tensor import Tensor, compute, constant
 from relax_cse.ir.ffi import handle
-from relax_cse.ir.program import INPUT_NAMES, OUTPUT_NAMES, SIZE_RANGES
+from relax_cse.ir.program import INITIAL_STATE, INPUT_NAMES, OUTPUT_NAMES, SIZE_RANGES, STATE_NAMES
 from relax_cse.support.errors import InputError, NeedsNumber, cause
 
 _places: contextvars.ContextVar[dict[str, str] | None] = contextvars.ContextVar(
@@ -51,8 +51,23 @@ def input_size(text: str, named: Mapping[str, Dim]) -> "Dim | None":
     return size if isinstance(size, int | Size) and sizes.is_polynomial(size) else None
 
 
-def module(inputs: Mapping[str, Tensor], outputs: Sequence[tuple[str, Any]]) -> tvm.IRModule:
-    """`main` returns its one output, or a tuple of them. Each is a tensor or a list of tensors."""
+class State(NamedTuple):
+    """A tensor that the model keeps from one call to the next."""
+
+    parameter: Tensor
+    initial: Tensor  # a constant
+    updated: Tensor
+
+
+def module(
+    inputs: Mapping[str, Tensor],
+    outputs: Sequence[tuple[str, Any]],
+    state: Mapping[str, State] = {},
+) -> tvm.IRModule:
+    """`main` returns its one output, or a tuple of them. Each is a tensor or a list of tensors.
+
+    The state is updated last, so a call that fails leaves it as it was.
+    """
     builder, returned = current(), set()
     if (places := _places.get()) is not None:
         computed = {name: each for name, each in builder.trace.items() if not each[1].is_constant}
@@ -64,14 +79,17 @@ def module(inputs: Mapping[str, Tensor], outputs: Sequence[tuple[str, Any]]) -> 
         if not isinstance(value, Tensor):
             return relax.Tuple([*map(expr, value)])
         if not builder.is_own(value.expr) or handle(value.expr) in returned:
-            value = compute("copy", value.shape, lambda at, x: x(*at), value)
+            value = _copy(value)
         returned.add(handle(value.expr))
         return builder.result(value.expr, value.shape)
 
     builder.name = "result"
     values = [value for _, value in outputs]
     result = expr(values[0] if len(values) == 1 else values)
-    params = [x.var for x in inputs.values()]
+    for each in state.values():
+        new = each.updated.expr
+        builder.assign(each.parameter.var, new if builder.is_own(new) else _copy(each.updated).expr)
+    params = [x.var for x in (*inputs.values(), *(each.parameter for each in state.values()))]
     attrs = {
         "global_symbol": "main",
         "num_input": len(params),
@@ -80,9 +98,27 @@ def module(inputs: Mapping[str, Tensor], outputs: Sequence[tuple[str, Any]]) -> 
     }
     if ranges := _ranges(size for x in inputs.values() for size in x.shape):
         attrs[SIZE_RANGES] = ranges
-    main = relax.Function(params, builder.body(builder.scope, result)).with_attrs(attrs)
-    builder.tvm.add_func(main, "main")
+    if state:
+        attrs[STATE_NAMES] = [*state]
+    main = relax.Function(params, builder.body(builder.scope, result), is_pure=not state)
+    builder.tvm.add_func(main.with_attrs(attrs), "main")
+    if state:
+        with builder.nested() as scope:
+            first = relax.Tuple([expr(_compact(each.initial)) for each in state.values()])
+        function = relax.Function([], builder.body(scope, first))
+        builder.tvm.add_func(function.with_attr("global_symbol", INITIAL_STATE), INITIAL_STATE)
     return builder.tvm.get()
+
+
+def _copy(x: Tensor) -> Tensor:
+    return compute("copy", x.shape, lambda at, x: x(*at), x)
+
+
+def _compact(x: Tensor) -> Tensor:
+    """An empty cache need not be stored."""
+    bits = x.known.reshape(-1).view(f"u{x.known.itemsize}")
+    is_uniform = bits.size > 0 and bits.min() == bits.max()
+    return layout.full(x.shape, constant(x.known.flat[0], x.dtype), x.dtype) if is_uniform else x
 
 
 def _ranges(dims: Iterable[Dim]) -> dict[str, list[int]]:

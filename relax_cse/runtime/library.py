@@ -5,6 +5,7 @@ import os
 import shutil
 import struct
 import tempfile
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -13,6 +14,8 @@ from tvm import relax
 
 from relax_cse.backend import description, targets
 from relax_cse.backend.description import Port
+from relax_cse.frontend import weights
+from relax_cse.ir.program import INITIAL_STATE
 from relax_cse.support.errors import InputError, explained
 
 Source: TypeAlias = "str | os.PathLike[str] | tvm.runtime.Executable | tvm.runtime.Module"
@@ -29,6 +32,20 @@ class Library(NamedTuple):
     device: str | None = None  # these three are unknown if `build` did not describe it
     target: str | None = None
     instructions: tuple[str, ...] = ()
+    state: tuple[Port, ...] = ()
+    is_isolated: bool = False  # whether it neither writes to an input nor keeps an output
+    weights: Mapping[str, list[Any]] = {}  # those that are outside, for each function
+
+    def bound(self, machine: Any, name: str, device: Any) -> Callable[..., Any]:
+        """A function of a machine that runs this library, which is given its weights."""
+        function, own = machine[name], self.weights.get(name, ())
+        placed = [each if each.device == device else each.copyto(device) for each in own]
+        return lambda *arguments: function(*arguments, *placed)
+
+    def initial_state(self, machine: Any, device: Any) -> list[Any]:
+        """Copies, since a function may give a constant."""
+        values = self.bound(machine, INITIAL_STATE, device)() if self.state else ()
+        return [each.copyto(device) for each in values]
 
     def device_named(self, name: str) -> Any:
         """The device, once it is known to be there and to be the one that this was built for."""
@@ -49,8 +66,10 @@ class Library(NamedTuple):
         return device
 
 
-def opened(source: Source) -> Library:
+def opened(source: "Source | Library") -> Library:
     """None of its compiled code is run."""
+    if isinstance(source, Library):
+        return source
     if isinstance(source, str | os.PathLike):
         name, module = os.fspath(source), _loaded(Path(source))
     elif isinstance(source, tvm.runtime.Executable | tvm.runtime.Module):
@@ -67,9 +86,14 @@ def opened(source: Source) -> Library:
     facts = json.loads(machine[description.FUNCTION]())
     if facts["format"] > description.FORMAT:
         raise InputError(f"{name} was built by a later release of relax_cse. Upgrade this one")
-    inputs, outputs = (tuple(map(_port, facts[key])) for key in ("inputs", "outputs"))
+    sides = "inputs", "outputs", "state"
+    inputs, outputs, state = (tuple(map(_port, facts.get(key, ()))) for key in sides)
     needs = facts["device"], facts["target"], tuple(facts["instructions"])
-    return Library(name, module, facts["function"], inputs, outputs, *needs)
+    if "weights" in facts and not isinstance(source, str | os.PathLike):
+        raise InputError("the library keeps its weights in a file beside it, so give its path")
+    outside = weights.beside(name, facts["weights"]) if "weights" in facts else {}
+    more = state, facts.get("isolated", False), outside
+    return Library(name, module, facts["function"], inputs, outputs, *needs, *more)
 
 
 def _port(fields: list[Any]) -> Port:

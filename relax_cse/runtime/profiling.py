@@ -12,7 +12,7 @@ import tvm_ffi
 from rich.table import Table
 from tvm import relax, s_tir, tirx
 
-from relax_cse.backend.build import Executable
+from relax_cse.backend.executable import Executable
 from relax_cse.backend.schedule.stages import FLOPS
 from relax_cse.ir.ffi import handle
 from relax_cse.rules.terms import size
@@ -91,13 +91,14 @@ def profile(
             start = time.perf_counter()
 
     numbers: dict[tuple[str, Any], list[Any]] = {}
-    machine = relax.VirtualMachine(library.module, device)
+    machine, untimed = (relax.VirtualMachine(library.module, device) for _ in range(2))
     machine.set_instrument(watch)
     with ThreadPoolExecutor(1, "relax_cse", pools.configure, (threads,)) as thread:
         rounds, end = 0, time.perf_counter() + _SECONDS
         while (rounds := rounds + 1) <= _ROUNDS or time.perf_counter() < end:
+            state = thread.submit(library.initial_state, untimed, device).result()
             launches.clear()
-            thread.submit(machine[library.function], *arguments).result()
+            thread.submit(machine[library.function], *arguments, *state).result()
     best: defaultdict[tuple[str, Any], list[float]] = defaultdict(list)
     for ((name, shapes), _), seconds in times.items():
         best[name, shapes].append(min(seconds))

@@ -1,6 +1,7 @@
 """Writes a file whole, or not at all."""
 
 import contextlib
+import glob
 import os
 import shutil
 import tempfile
@@ -13,7 +14,10 @@ from relax_cse_launch.supervisor import announce
 
 @contextlib.contextmanager
 def replacing(name: str) -> Iterator[Path]:
-    """Gives a path to write to. It takes the place of `name` if the block ends well."""
+    """Gives a path to write to. It takes the place of `name` if the block ends well.
+
+    Files written under that path and a further suffix go beside `name`: all of them, or none.
+    """
     path = Path(os.path.realpath(name))  # so that a link stays a link
     with explained(f"cannot write {name}"):
         if path.exists() and not path.is_file():  # such as /dev/null
@@ -26,9 +30,24 @@ def replacing(name: str) -> Iterator[Path]:
             yield partial
             if path.exists():
                 shutil.copymode(path, partial)
-            with partial.open("rb") as written:
-                os.fsync(written.fileno())
-            partial.replace(path)
+            moves = {
+                each: Path(os.path.realpath(name + each.name.removeprefix(partial.name)))
+                for each in Path(scratch).glob(f"{glob.escape(partial.name)}.*")
+            }
+            _move(moves, partial, path)
+
+
+def _move(companions: dict[Path, Path], partial: Path, path: Path) -> None:
+    for each in *companions, partial:
+        with each.open("rb") as written:
+            os.fsync(written.fileno())
+    with contextlib.ExitStack() as undo:
+        for new, place in companions.items():
+            if place.is_file():
+                undo.callback(place.replace(f"{new}.old").replace, place)
+            undo.callback(new.replace(place).unlink)
+        partial.replace(path)
+        undo.pop_all()
 
 
 def write_text(name: str, text: str) -> None:

@@ -210,15 +210,6 @@ assert [*main.attrs["output_names"]] == ["logits", "past.0", "past.1"]"""
     assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
 
 
-class Learner(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.rate = torch.nn.Parameter(torch.ones(2), requires_grad=False)
-
-    def forward(self, x):
-        return self.rate.mul_(0.5) * x
-
-
 @torch.library.custom_op("tests::relu", mutates_args=())
 def namesake(x: torch.Tensor) -> torch.Tensor:
     return -x
@@ -230,7 +221,6 @@ namesake.register_fake(torch.empty_like)
 @pytest.mark.parametrize(
     ("forward", "message"),
     [
-        (Learner(), "updates inner.rate in place"),
         (lambda x: x.add_(1) * 2, "updates arguments_0 in place"),
         (lambda x: x.lgamma() + x.digamma(), r"aten.digamma.* \(node `digamma`\), aten.lgamma"),
         (lambda x: namesake(x), "not supported: tests.relu"),

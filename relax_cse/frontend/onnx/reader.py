@@ -1,10 +1,11 @@
-"""From the bytes of an ONNX file to a module: its opset, its data files and its signature."""
+"""From an ONNX file to a module: its opset, its data files and its signature."""
 
+import math
 import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import onnx
 import tvm
@@ -21,8 +22,10 @@ _OLDEST_OPSET = 7  # before it, ops broadcast by rules of their own
 _NO_NAMES = ("any", "dyn", "dynamic", "none", "null", "unk", "unknown")
 
 
-def read(data: bytes, source: str, shapes: Mapping[str, Shape], is_strict: bool) -> tvm.IRModule:
-    model = _parsed(data, source)
+def read(
+    file: IO[bytes], source: str, shapes: Mapping[str, Shape], is_strict: bool
+) -> tvm.IRModule:
+    model = _parsed(file.read(), source)
     importer = graphs.Importer(model, source, lambda tensor: _array(tensor, source))
     importer.check_ops()
     with Builder(broadcasts_symbols=True).active():
@@ -35,13 +38,22 @@ def read(data: bytes, source: str, shapes: Mapping[str, Shape], is_strict: bool)
         return signature.module(inputs, [*zip(names, values, strict=True)])
 
 
-def whole(data: bytes, source: str) -> Any:
-    """The model with its external data, for a runtime that does not follow a cache's links."""
-    model = _parsed(data, source)
+def whole(file: IO[bytes], source: str) -> tuple[Any, dict[str, Any]]:
+    """The model, for a runtime that does not follow a cache's links, and its external weights.
+
+    Those are apart, since a message cannot pass 2 GB. Any other external data is put inside.
+    """
+    model = _parsed(file.read(), source)
+    is_external = onnx.external_data_helper.uses_external_data
+    apart = {
+        each.name: _array(each, source)
+        for each in model.graph.initializer
+        if is_external(each) and each.data_type == each.FLOAT and math.prod(each.dims) > 1 << 16
+    }
     for tensor in onnx.external_data_helper._get_all_tensors(model):
-        if onnx.external_data_helper.uses_external_data(tensor):
+        if is_external(tensor) and tensor.name not in apart:
             tensor.CopyFrom(onnx.numpy_helper.from_array(_array(tensor, source), tensor.name))
-    return model
+    return model, apart
 
 
 def _parsed(data: bytes, source: str) -> Any:

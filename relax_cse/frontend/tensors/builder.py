@@ -13,7 +13,7 @@ from typing import Any
 
 import tvm
 import tvm_ffi
-from tvm import relax, tirx
+from tvm import relax, te, tirx
 
 from relax_cse.frontend.tensors import sizes
 from relax_cse.frontend.tensors.sizes import Atom, Dim, Size
@@ -196,6 +196,14 @@ class Builder:
             return value
         ty = relax.TensorType([*map(self._written_out, shape)], value.ty.dtype)
         return self.cast(value, ty, self._epilogue)
+
+    def assign(self, target: Any, value: Any) -> None:
+        """Overwrite a parameter of fixed shape, once all else has been computed."""
+        old = te.placeholder([*target.ty.shape.values], str(target.ty.dtype.dtype), "value")
+        new = te.compute(old.shape, lambda *at: old(*at), "assign")
+        kernel = te.create_prim_func([old, new], "int64").without_attr("global_symbol")
+        call = self.tvm.normalize(relax.Call(self.tvm.add_func(kernel, "assign"), [value, target]))
+        self._epilogue.append(relax.VarBinding(relax.Var(self.identifier("done"), call.ty), call))
 
     def require(self, condition: Dim, message: str) -> None:
         """Refuse the model if `condition` is false. If that cannot be told, the library checks."""

@@ -10,6 +10,7 @@ import numpy as np
 import tvm
 from tvm import relax, te, tirx
 
+from relax_cse.analysis import constants
 from relax_cse.frontend.tensors import broadcasting, sizes
 from relax_cse.frontend.tensors.builder import INT64, current
 from relax_cse.frontend.tensors.sizes import Dim, Size
@@ -50,6 +51,8 @@ class Tensor:
                 made[self] = current().bind(relax.op.zeros(self.shape, self.dtype))
             elif self.is_constant:
                 made[self] = relax.const(self.known, self.dtype)
+                if (view := constants.as_array(made[self].value)) is not None:
+                    object.__setattr__(self, "known", view)  # so that a weight is held once
             else:
                 made[self] = _listed(self)
         return made[self]

@@ -5,15 +5,15 @@ imported, and imports the modules of some others. So it is handed a copy with fl
 and only the paths to the leaves are kept.
 """
 
-import io
 import json
 import logging
 import operator
 import re
 import shutil
+import tempfile
 import zipfile
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import torch
 
@@ -34,8 +34,8 @@ class Archive(NamedTuple):
     guards: list[str]  # conditions on the inputs' sizes, which the export took for granted
 
 
-def read(data: bytes, source: str) -> Archive:
-    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+def read(file: IO[bytes], source: str) -> Archive:
+    with zipfile.ZipFile(file) as archive, tempfile.TemporaryFile() as copy:
         name = next(filter(_PROGRAM.search, archive.namelist()), None)
         if name is None:
             raise InputError(
@@ -52,8 +52,8 @@ def read(data: bytes, source: str) -> Archive:
         )
         inputs, outputs = _flatten(model["graph_module"])
         guards, model["guards_code"] = model.get("guards_code") or [], []
-        copy = _copy(archive, name, json.dumps(model))
-    return Archive(_load(copy, source, model.get("torch_version")), inputs, outputs, guards)
+        _copy(archive, name, json.dumps(model), copy)
+        return Archive(_load(copy, source, model.get("torch_version")), inputs, outputs, guards)
 
 
 def _nodes(part: Any) -> Iterator[Any]:
@@ -125,8 +125,7 @@ def _keys(context: Any, count: int, fields: dict[str, list[str]]) -> Any:
     return context if is_named and len(context) == count else range(count)
 
 
-def _copy(archive: zipfile.ZipFile, name: str, program: str) -> io.BytesIO:
-    buffer = io.BytesIO()
+def _copy(archive: zipfile.ZipFile, name: str, program: str, buffer: IO[bytes]) -> None:
     with zipfile.ZipFile(buffer, "w") as copy:
         for each in archive.namelist():
             if each == name or _EXAMPLES.search(each):  # the examples are a pickle
@@ -135,10 +134,9 @@ def _copy(archive: zipfile.ZipFile, name: str, program: str) -> io.BytesIO:
                 with archive.open(each) as old, copy.open(each, "w", force_zip64=True) as new:
                     shutil.copyfileobj(old, new)
     buffer.seek(0)
-    return buffer
 
 
-def _load(file: io.BytesIO, source: str, written_by: str | None) -> Any:
+def _load(file: IO[bytes], source: str, written_by: str | None) -> Any:
     logged: list[BaseException] = []  # torch logs the cause, and raises an error that points there
 
     def keep(record: logging.LogRecord) -> bool:

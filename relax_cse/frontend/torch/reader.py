@@ -1,9 +1,9 @@
-"""From the bytes of a `.pt2` file to a module: its decomposition, signature and stated ranges."""
+"""From a `.pt2` file to a module: its decomposition, signature and stated ranges."""
 
 import functools
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import IO, Any
 
 import torch
 import tvm
@@ -12,7 +12,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from relax_cse.frontend import signature
 from relax_cse.frontend.formulas import formula
 from relax_cse.frontend.shapes import Shape, by_input, check_fit
-from relax_cse.frontend.tensors import scalars, sizes, values
+from relax_cse.frontend.tensors import layout, scalars, sizes, values
 from relax_cse.frontend.tensors.builder import Builder, current
 from relax_cse.frontend.tensors.sizes import Dim
 from relax_cse.frontend.tensors.tensor import Tensor
@@ -22,15 +22,17 @@ from relax_cse.frontend.torch.registry import dtype_name, scalar_dtype
 from relax_cse.support.errors import InputError, explained
 
 
-def read(data: bytes, source: str, shapes: Mapping[str, Shape], is_strict: bool) -> tvm.IRModule:
-    saved = archive.read(data, source)
+def read(
+    file: IO[bytes], source: str, shapes: Mapping[str, Shape], is_strict: bool
+) -> tvm.IRModule:
+    saved = archive.read(file, source)
     examples = user_inputs(saved.program)
     names = ["_".join(map(str, path)) for path in saved.inputs if isinstance(path[0], str)]
     if len({*names}) == len(examples):  # the graph's own are in lower case
         examples = dict(zip(names, examples.values(), strict=True))
     with explained(f"torch cannot decompose {source}"):
         program, assumed = decomposed(saved.program)
-    _check_pure(program, dict(zip(user_inputs(program), examples, strict=True)), source)
+    _check_updates(program, dict(zip(user_inputs(program), examples, strict=True)), source)
     importer = graphs.Importer(source)
     importer.check_ops(program.graph_module)
     with Builder(broadcasts_symbols=False).active():
@@ -43,13 +45,23 @@ def read(data: bytes, source: str, shapes: Mapping[str, Shape], is_strict: bool)
         for text in assumed:
             holds = formula(text, importer.symbols.get, has_floats=True)
             current().require(holds, f"torch has decomposed the model only for sizes with {text}")
-        pending = iter(given)
+        initial = {name: _weight(program, name) for name in updated(program)}
+        state = {name: signature.parameter(name, x.shape, x.dtype) for name, x in initial.items()}
+        pending, specs = iter(given), program.graph_signature
         arguments = [
-            next(pending) if spec.kind is InputKind.USER_INPUT else _weight(program, spec)
-            for spec in program.graph_signature.input_specs
+            next(pending) if spec.kind is InputKind.USER_INPUT else _stored(program, spec, state)
+            for spec in specs.input_specs
         ]
         results = importer.run(program.graph_module, arguments)
-        return signature.module(inputs, _outputs(program, saved.outputs, results))
+        new = {spec.target: x for spec, x in zip(specs.output_specs, results, strict=True)}
+        kept = {name: _state(name, x, initial[name], new[name]) for name, x in state.items()}
+        return signature.module(inputs, _outputs(program, saved.outputs, results), kept)
+
+
+def updated(program: Any) -> list[str]:
+    """The buffers, parameters and inputs that a decomposed program writes to."""
+    specs = program.graph_signature.output_specs
+    return [spec.target for spec in specs if "MUTATION" in spec.kind.name]
 
 
 def user_inputs(program: Any) -> dict[str, Any]:
@@ -62,16 +74,32 @@ def user_inputs(program: Any) -> dict[str, Any]:
     }
 
 
-def _check_pure(program: Any, names: Mapping[str, str], source: str) -> None:
+def _check_updates(program: Any, names: Mapping[str, str], source: str) -> None:
     """Decomposing renames the inputs, and `names` gives back their own."""
-    specs = program.graph_signature.output_specs
-    if changed := [
-        names.get(spec.target, spec.target) for spec in specs if "MUTATION" in spec.kind.name
-    ]:
+    if changed := [names[each] for each in updated(program) if each in names]:
         raise InputError(
-            f"{source} updates {', '.join(changed[:5])} in place, which a library cannot do. "
-            "Export it in eval mode, or with its state as inputs and outputs"
+            f"{source} updates {', '.join(changed[:5])} in place, and a library leaves its inputs "
+            "as they are. Return the new values, or keep them in buffers"
         )
+    stored = program.state_dict | program.constants
+    nodes = (node for node in program.graph.nodes if node.op == "placeholder")
+    pairs = zip(nodes, program.graph_signature.input_specs, strict=True)
+    used = {spec.target for node, spec in pairs if node.users} | {*updated(program)}
+    places = {
+        name: x.untyped_storage().data_ptr()
+        for name, x in stored.items()
+        if name in used and isinstance(x, torch.Tensor) and x.numel()
+    }
+    for name in updated(program):
+        if tied := [n for n, place in places.items() if n != name and place == places.get(name)]:
+            raise InputError(f"{source} updates {name}, which shares its storage with {tied[0]}")
+
+
+def _state(name: str, parameter: Tensor, initial: Tensor, new: Tensor) -> signature.State:
+    """torch gives the operand of a `copy_`, which is still to be converted and broadcast."""
+    current().place = f"the update of {name}"
+    fitted = layout.broadcast_to(new.astype(parameter.dtype), parameter.shape)
+    return signature.State(parameter, initial, fitted)
 
 
 def _parameters(
@@ -155,12 +183,14 @@ def _check_guards(saved: archive.Archive, given: list[Any]) -> None:
             current().require(holds, f"the model was exported only for inputs with {plain}")
 
 
-def _weight(program: Any, spec: Any) -> Any:
+def _stored(program: Any, spec: Any, state: Mapping[str, Tensor]) -> Any:
     if spec.kind is InputKind.TOKEN:  # it only orders effects
         return None
-    return functools.cache(
-        lambda: graphs.from_torch((program.state_dict | program.constants)[spec.target])
-    )
+    return state.get(spec.target, functools.cache(lambda: _weight(program, spec.target)))
+
+
+def _weight(program: Any, name: str) -> Tensor:
+    return graphs.from_torch((program.state_dict | program.constants)[name])
 
 
 def _outputs(program: Any, paths: list[archive.Path], results: Any) -> list[tuple[str, Tensor]]:

@@ -1,0 +1,144 @@
+"""A `.pt2` that updates its buffers behaves, call after call, as it does in torch."""
+
+import copy
+
+import numpy as np
+import pytest
+
+import relax_cse
+from relax_cse import Model
+from tests.cli.conftest import run  # noqa: F401
+from tests.frontend.test_onnx import floats
+
+torch = pytest.importorskip("torch")
+
+
+class Stateful(torch.nn.Module):
+    def __init__(self, step):
+        super().__init__()
+        self.step = step
+        self.register_buffer("cache", torch.zeros(6, 4))
+        self.register_buffer("a", torch.arange(4.0))
+        self.register_buffer("b", torch.ones(4), persistent=False)
+        self.register_buffer("count", torch.tensor(0))
+        self.rate = torch.nn.Parameter(torch.ones(4), requires_grad=False)
+
+    def forward(self, x):
+        return self.step(self, x)
+
+
+def appends(m, x):
+    m.cache.index_copy_(0, m.count.reshape(1), x[None])
+    m.count += 1
+    return m.cache.softmax(0).sum(1) + m.cache.sum(1)
+
+
+def swaps(m, x):
+    old = m.a.clone()
+    m.a.copy_(m.b)
+    m.b.copy_(old)
+    return m.a + x
+
+
+def gives_old_and_new(m, x):
+    old = m.a.clone()
+    m.a += x
+    return old, m.a, m.a.reshape(2, 2), x
+
+
+def broadcasts(m, x):
+    total = m.cache.sum(0) + x
+    m.cache.copy_(x.double())
+    return total
+
+
+def shifts(m, x):
+    m.cache.copy_(torch.cat([m.cache[1:], x[None]]))
+    return m.cache.T @ m.cache
+
+
+def repeats_around_the_write(m, x):
+    first = m.a.exp()
+    m.a.mul_(0.5).add_(x)
+    return first - m.a.exp()
+
+
+def learns(m, x):
+    return m.rate.mul_(0.5) * x
+
+
+def saved(step, path):
+    module = Stateful(step)
+    torch.export.save(torch.export.export(copy.deepcopy(module), (torch.ones(4),)), path)
+    return module
+
+
+STEPS = [appends, swaps, gives_old_and_new, broadcasts, shifts, repeats_around_the_write, learns]
+
+
+@pytest.mark.parametrize("step", STEPS)
+def test_each_call_sees_the_last_and_a_reset_starts_again(step, tmp_path):
+    first = saved(step, path := tmp_path / "m.pt2")
+    built = relax_cse.build(relax_cse.load(path))
+    model = Model(built)
+    assert [port.name for port in model.inputs] == ["x"] and model.state
+    for _ in range(2):
+        module, calls = copy.deepcopy(first), []
+        for x in floats(3, 4):
+            wanted = torch.utils._pytree.tree_leaves(module(torch.from_numpy(x)))
+            calls.append(([each.numpy().copy() for each in wanted], model.run({"x": x})))
+        for wanted, found in calls:  # later calls have not changed earlier results
+            for a, b in zip(found.values(), wanted, strict=True):
+                np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-5)
+        model.reset()
+    assert relax_cse.check_library(path, built)
+
+
+def test_a_failed_call_leaves_the_state_and_models_do_not_share_it(tmp_path):
+    def step(m, x):
+        m.a += 1
+        return m.a[x[0].long().reshape(1)] + m.a
+
+    saved(step, path := tmp_path / "m.pt2")
+    built = relax_cse.build(relax_cse.load(path))
+    one, other, x = Model(built), Model(built), np.zeros(4, "float32")
+    with pytest.raises(Exception, match="out of"):
+        one.run({"x": x + 9})
+    assert one.run({"x": x})["output"][0] == other.run({"x": x})["output"][0] == 2
+
+
+@pytest.mark.parametrize("fault", ["update", "start"])
+def test_the_check_sees_wrong_state_behind_right_outputs(fault, tmp_path):
+    def step(by):
+        return lambda m, x: (m.a.add_(x * by), x + 1)[1]
+
+    saved(step(1), tmp_path / "m.pt2")
+    other = Stateful(step(2 if fault == "update" else 1))
+    other.a += fault == "start"
+    torch.export.save(torch.export.export(other, (torch.ones(4),)), tmp_path / "other.pt2")
+    built = relax_cse.build(relax_cse.load(tmp_path / "other.pt2"))
+    found = relax_cse.check_library(tmp_path / "m.pt2", built)
+    assert found.verdict == "different"
+    assert ("the state `a`" if fault == "update" else "initial_state") in str(found)
+
+
+def test_buffers_that_share_storage_are_refused(tmp_path):
+    module = Stateful(lambda m, x: m.a.add_(x) + m.b)
+    module.b = module.cache[0]
+    module.a = module.cache[0]
+    torch.export.save(torch.export.export(module, (torch.ones(4),)), tmp_path / "m.pt2")
+    with pytest.raises(ValueError, match="shares its storage"):
+        relax_cse.load(tmp_path / "m.pt2")
+
+
+def test_the_command_line(run):  # noqa: F811
+    saved(appends, "m.pt2")
+    np.savez("in.npz", x=floats(4))
+    for line in (
+        "optimize m.pt2 -o m.py --check --inputs in.npz",
+        "build m.py -o m.so --profile",
+        "check m.pt2 m.so --inputs in.npz",
+        "run m.so --inputs in.npz",
+    ):
+        assert run(*line.split()).status == 0, line
+    assert "cache" in run("inspect", "m.so").out
