@@ -1,3 +1,4 @@
+import os
 import pathlib
 import re
 import runpy
@@ -18,6 +19,8 @@ def test_first_pass(capsys):
 def test_each_tutorial_meets_its_own_assertions(name, capsys):
     if name == "from_pytorch":
         pytest.importorskip("torch")
+    if name == "generating_text" and not os.environ.get("RELAX_CSE_LONG"):
+        pytest.skip("it downloads two models. Set RELAX_CSE_LONG=1")
     runpy.run_path(str(ROOT / "tutorials" / f"{name}.py"))
     assert capsys.readouterr().out
 

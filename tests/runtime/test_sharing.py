@@ -8,7 +8,7 @@ import tvm
 import relax_cse
 from relax_cse import Model
 from tests.frontend.test_onnx import floats, model
-from tests.support.script import program
+from tests.passes.snippets import program
 
 GROWS = """g (float[n,4] past, float[1,4] x) => (float[m,4] present)
     { present = Concat<axis=0>(past, x) }"""

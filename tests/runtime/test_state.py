@@ -1,6 +1,7 @@
 """A `.pt2` that updates its buffers behaves, call after call, as it does in torch."""
 
 import copy
+import types
 
 import numpy as np
 import pytest
@@ -123,12 +124,23 @@ def test_the_check_sees_wrong_state_behind_right_outputs(fault, tmp_path):
 
 
 def test_buffers_that_share_storage_are_refused(tmp_path):
-    module = Stateful(lambda m, x: m.a.add_(x) + m.b)
-    module.b = module.cache[0]
+    module = Stateful(lambda m, x: m.a.add_(x) + m.cache)
     module.a = module.cache[0]
     torch.export.save(torch.export.export(module, (torch.ones(4),)), tmp_path / "m.pt2")
     with pytest.raises(ValueError, match="shares its storage"):
         relax_cse.load(tmp_path / "m.pt2")
+
+
+def test_a_buffer_that_is_reached_through_another_object(tmp_path):
+    module = Stateful(lambda m, x: m.holder.keys.add_(x) + m.a)
+    module.holder = types.SimpleNamespace(keys=module.a)
+    torch.export.save(torch.export.export(module, (torch.ones(4),)), tmp_path / "m.pt2")
+    built = relax_cse.build(relax_cse.load(tmp_path / "m.pt2"))
+    model, x = Model(built), np.ones(4, "float32")
+    assert [port.name for port in model.state] == ["a"]
+    first, second = (model.run({"x": x})["output"] for _ in range(2))
+    np.testing.assert_array_equal(second, first + 2)
+    assert relax_cse.check_library(tmp_path / "m.pt2", built)
 
 
 def test_the_command_line(run):  # noqa: F811
@@ -141,4 +153,4 @@ def test_the_command_line(run):  # noqa: F811
         "run m.so --inputs in.npz",
     ):
         assert run(*line.split()).status == 0, line
-    assert "cache" in run("inspect", "m.so").out
+    assert "cache" in run("inspect", "m.so").err

@@ -15,6 +15,7 @@ TRACED_FROM = 2  # torch traces as if no dynamic size were smaller, and then run
 
 def decomposed(program: Any) -> tuple[Any, list[str]]:
     """The new program, and the conditions on sizes that decomposing took for granted."""
+    _untie(program)
     for module in program.graph_module.modules():
         if isinstance(module, torch.fx.GraphModule):
             for node in module.graph.nodes:
@@ -33,6 +34,24 @@ def decomposed(program: Any) -> tuple[Any, list[str]]:
     return program.run_decompositions(rules()), [
         str(sizes.replace(each.expr)) for each in sizes.guards[start:]
     ]
+
+
+def _untie(program: Any) -> None:
+    """torch cannot decompose a write to a tensor that has two names, even if one is unused.
+
+    An export gives a buffer a second name if the model reaches it through a cache object.
+    """
+    nodes = (node for node in program.graph.nodes if node.op == "placeholder")
+    first: dict[Any, Any] = {}
+    for node, spec in zip(nodes, program.graph_signature.input_specs, strict=True):
+        table = program.state_dict if spec.target in program.state_dict else program.constants
+        if isinstance(x := table.get(spec.target), torch.Tensor) and x.numel():
+            owner = first.setdefault((x.data_ptr(), x.shape, x.stride(), x.dtype), node)
+            if owner is not node:
+                node.replace_all_uses_with(owner)
+                blank = torch.empty_like(x)
+                is_parameter = isinstance(x, torch.nn.Parameter)
+                table[spec.target] = torch.nn.Parameter(blank, False) if is_parameter else blank
 
 
 @functools.cache

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import IO, Any
 
 import torch
@@ -30,7 +30,8 @@ def read(
     names = ["_".join(map(str, path)) for path in saved.inputs if isinstance(path[0], str)]
     if len({*names}) == len(examples):  # the graph's own are in lower case
         examples = dict(zip(names, examples.values(), strict=True))
-    with explained(f"torch cannot decompose {source}"):
+    tie = _tie(saved.program, saved.program.graph_signature.buffers, saved.program.state_dict)
+    with explained(f"torch cannot decompose {source}" + (f", in which {tie}" if tie else "")):
         program, assumed = decomposed(saved.program)
     _check_updates(program, dict(zip(user_inputs(program), examples, strict=True)), source)
     importer = graphs.Importer(source)
@@ -81,18 +82,24 @@ def _check_updates(program: Any, names: Mapping[str, str], source: str) -> None:
             f"{source} updates {', '.join(changed[:5])} in place, and a library leaves its inputs "
             "as they are. Return the new values, or keep them in buffers"
         )
-    stored = program.state_dict | program.constants
     nodes = (node for node in program.graph.nodes if node.op == "placeholder")
     pairs = zip(nodes, program.graph_signature.input_specs, strict=True)
     used = {spec.target for node, spec in pairs if node.users} | {*updated(program)}
+    if tie := _tie(program, updated(program), used):
+        raise InputError(f"{source} updates a tensor that has two names: {tie}")
+
+
+def _tie(program: Any, names: Iterable[str], others: Container[str]) -> str | None:
+    """Says which of the named tensors lies in the storage of one of the others."""
     places = {
         name: x.untyped_storage().data_ptr()
-        for name, x in stored.items()
-        if name in used and isinstance(x, torch.Tensor) and x.numel()
+        for name, x in (program.state_dict | program.constants).items()
+        if name in others and isinstance(x, torch.Tensor) and x.numel()
     }
-    for name in updated(program):
+    for name in names:
         if tied := [n for n, place in places.items() if n != name and place == places.get(name)]:
-            raise InputError(f"{source} updates {name}, which shares its storage with {tied[0]}")
+            return f"{name} shares its storage with {tied[0]}"
+    return None
 
 
 def _state(name: str, parameter: Tensor, initial: Tensor, new: Tensor) -> signature.State:
