@@ -132,12 +132,12 @@ def test_buffers_that_share_storage_are_refused(tmp_path):
 
 
 def test_a_buffer_that_is_reached_through_another_object(tmp_path):
-    module = Stateful(lambda m, x: m.holder.keys.add_(x) + m.a)
-    module.holder = types.SimpleNamespace(keys=module.a)
+    module = Stateful(lambda m, x: m.holder.keys.add_(x) + m.b)
+    module.holder = types.SimpleNamespace(keys=module.b)
     torch.export.save(torch.export.export(module, (torch.ones(4),)), tmp_path / "m.pt2")
     built = relax_cse.build(relax_cse.load(tmp_path / "m.pt2"))
     model, x = Model(built), np.ones(4, "float32")
-    assert [port.name for port in model.state] == ["a"]
+    assert [port.name for port in model.state] == ["b"]
     first, second = (model.run({"x": x})["output"] for _ in range(2))
     np.testing.assert_array_equal(second, first + 2)
     assert relax_cse.check_library(tmp_path / "m.pt2", built)
