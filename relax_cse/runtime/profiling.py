@@ -7,15 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import tvm
-import tvm_ffi
 from rich.table import Table
-from tvm import relax, s_tir, tirx
+from tvm import relax
 
 from relax_cse.backend.executable import Executable
-from relax_cse.backend.schedule.stages import FLOPS
-from relax_cse.ir.ffi import handle
-from relax_cse.rules.terms import size
+from relax_cse.backend.kernels.flops import flops
 from relax_cse.runtime import threads as pools
 from relax_cse.runtime.library import opened
 from relax_cse.runtime.model import checked, placed
@@ -108,32 +104,8 @@ def profile(
             shapes[-1],
             len(each),
             sum(each),
-            len(each) * _flops(kernels[name], numbers[name, shapes]),
+            len(each) * flops(kernels[name], numbers[name, shapes]),
         )
         for (name, shapes), each in best.items()
     )
     return Profile(tuple(sorted(found, key=lambda each: -each.seconds)))
-
-
-def _flops(kernel: tirx.PrimFunc, given: list[Any]) -> float:
-    """`given` has the shape of each tensor, and the value of each scalar."""
-    values: dict[int, Any] = {}
-    for param, each in zip(kernel.params, given, strict=False):
-        pairs = (
-            zip(param.ty.shape, each, strict=False)
-            if hasattr(param.ty, "shape")
-            else [(param, each)]
-        )
-        values |= {
-            handle(var): tirx.const(n, var.ty.dtype)
-            for var, n in pairs
-            if type(var) is tvm.ir.Var and type(n) is int
-        }
-    count = kernel.attrs.get(FLOPS, kernel.body)
-    count = tvm_ffi.structural_map(count, (tvm.ir.Var, lambda var: values.get(handle(var), var)))
-    if FLOPS in kernel.attrs:
-        return float(size(count))
-    try:
-        return float(s_tir.analysis.estimate_tir_flops(count))
-    except RuntimeError:  # it knows few kinds of statement
-        return 0.0

@@ -83,7 +83,7 @@ KERNELS = {
     "epilogue": ("matmul", "R.nn.gelu(R.matmul(a, b) + R.sqrt(R.abs(c)))", "10 8", "8 35", "35"),
     "gram": ("matmul", "R.nn.relu(R.matmul(a, R.permute_dims(a)))", "20 9"),
     "vector by matrix": ("matmul", "R.matmul(a, b)", "30", "30 70"),
-    "matrix by vector": ("reduction", "R.matmul(a, R.permute_dims(b))", "1 128", "37 128"),
+    "matrix by vector": ("matmul", "R.matmul(a, R.permute_dims(b))", "1 128", "37 128"),
     "integers": ("matmul", "R.matmul(a, b, out_dtype='int32')", "9 16 int8", "16 32 int8"),
     "doubles": ("matmul", "R.matmul(a, b)", "9 7 float64", "7 21 float64"),
     "convolution": (

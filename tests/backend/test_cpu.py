@@ -76,7 +76,7 @@ def test_small_kernels_do_not_wake_threads():
 
 def test_the_tile_suits_the_registers():
     def of(name):
-        return targets.registers(Target({"kind": "llvm", "mtriple": triple, "mcpu": name}))
+        return targets.registers(Target({"kind": "llvm", "mtriple": triple, "mcpu": name}))[:2]
 
     triple = "x86_64-linux-gnu"
     assert [of("skylake-avx512"), of("haswell"), of("x86-64")] == [(512, 32), (256, 16), (128, 16)]

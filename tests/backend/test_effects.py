@@ -48,8 +48,9 @@ def test_a_written_weight_is_not_packed_ahead(is_written):
     lines = f"write({weight})" * is_written, f"return R.matmul(q, {weight})"
     mod = program(*lines, q='R.Tensor((8, 2), "float32")')
     lowered, _ = lower(mod, targets.resolve("llvm"), optimize=False, schedule=True)
-    shapes = {len(each.ty.shape) for each in collect(lowered["main"], tvm.ir.GenericConst)}
-    assert shapes == ({2} if is_written else {4})
+    constants = collect(lowered["main"], tvm.ir.GenericConst)
+    ranks = {each.ty.ndim for each in constants if isinstance(each.ty, tvm.relax.TensorType)}
+    assert ranks == ({2} if is_written else {4})
 
 
 def check_cleared(call, beside=""):

@@ -11,9 +11,10 @@ from tvm import relax, s_tir, tirx
 
 from relax_cse.analysis import types
 from relax_cse.analysis.cost import nominal
+from relax_cse.backend.kernels.flops import symbols, with_flops
 from relax_cse.backend.schedule.cpu.vector_math import expanded
 from relax_cse.backend.schedule.fences import held, of_naturals
-from relax_cse.backend.schedule.stages import FLOPS, RULE
+from relax_cse.backend.schedule.stages import RULE
 from relax_cse.backend.targets import Registers
 from relax_cse.ir.ffi import collect, handle, variables
 
@@ -213,20 +214,17 @@ class Code:
         sizes = [*{handle(var): var for var in found if handle(var) not in bound}.values()]
         params = [*(param for _, param in inputs), *sizes, output[1]]
         attrs = {"tirx.noalias": True, "tirx.is_scheduled": True, "s_tir": True, RULE: rule}
-        attrs[FLOPS] = _expr(self.flops)
         root = s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "root", body))
         kernel = tirx.PrimFunc(params, root).with_attr(attrs)
         # Now, since lanes that TVM had narrowed to 32 bits would be gathered one by one.
         kernel = tirx.transform.VectorizeLoop()(tvm.IRModule({"main": kernel}))["main"]
-        return s_tir.renew_defs(_with_plain_divisions(kernel)), [
-            *(tensor for tensor, _ in inputs),
-            *sizes,
-        ]
+        kernel = with_flops(_with_plain_divisions(kernel), _expr(self.flops))
+        return s_tir.renew_defs(kernel), [*(tensor for tensor, _ in inputs), *sizes]
 
 
 def _with_plain_divisions(kernel: tirx.PrimFunc) -> tirx.PrimFunc:
     """An index is not negative wherever it is used. A formula of sizes alone may be."""
-    sizes = variables([getattr(param.ty, "shape", param) for param in kernel.params])
+    sizes = {*map(handle, symbols(kernel))}
     if not sizes:
         return kernel
 

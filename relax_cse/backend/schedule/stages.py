@@ -14,7 +14,6 @@ from relax_cse.analysis.kernels import is_pure_intrinsic, kernel_facts
 from relax_cse.ir.ffi import collect, handle, structural_equal
 
 RULE = "relax_cse.rule"  # the attribute that names what has generated a kernel
-FLOPS = "relax_cse.flops"  # and the one with the arithmetic of its sums of products
 
 
 class Stage:
