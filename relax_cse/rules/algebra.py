@@ -58,13 +58,16 @@ def _gathered(call: Any, graph: Graph) -> Any:
         inner := offset(graph, below) if is_sum else with_constant(graph, below, op)
     ):
         return None
+    combine: Any = (np.add if outer[2] > 0 else np.subtract) if is_sum else _ASSOCIATIVE[op]
     with np.errstate(all="ignore"):
-        if is_sum:
-            total = (np.add if outer[2] > 0 else np.subtract)(outer[1], inner[1])
-        else:
-            total = _ASSOCIATIVE[op](outer[1], inner[1])
+        total = combine(outer[1], inner[1])
     if total.size > max(outer[1].size, inner[1].size) or not _is_tame(total, is_sum):
         return None
+    # LLVM assumes that signed integers do not overflow, so to it `i + INT_MIN` is `i | INT_MIN`.
+    if total.dtype.kind == "i" and (is_sum or op == MULTIPLY):
+        unwrapped = combine(outer[1].astype(object), inner[1].astype(object))
+        if np.any(abs(unwrapped) > np.iinfo(total.dtype).max):
+            return None
     x, constant = inner[0], const(total, graph.dtype(call))
     return (
         of(SUBTRACT, constant, x)
