@@ -126,7 +126,10 @@ class _Permuted(_Region):
         ]
         if not is_row_op:
             return like(call, *args)
-        new = [layout.index(axis) for axis in own_axes(self.graph, call)]
+        mixed = own_axes(self.graph, call)
+        if mixed != sorted(mixed):  # TVM's kernels sort them, and lay out the weights accordingly
+            raise NoMatch
+        new = [layout.index(axis) for axis in mixed]
         # TVM has kernels of most for the last axes only.
         if new != [*range(len(layout))][-len(new) :] and op_name(call) != "relax.nn.softmax":
             raise NoMatch
@@ -353,6 +356,8 @@ def pad_in_convolution(call: Any, graph: Graph) -> Any:
         return None
     given = widths(pad)
     spatial = [layout.index(name) for name in "DHW" if name in layout]
+    if spatial != sorted(spatial):  # TVM's kernels apply the padding by position, not by name
+        return None
     added = [given[2 * axis + side] for side in (0, 1) for axis in spatial]
     padding = [int(old) + new for old, new in zip(call.attrs.padding, added, strict=True)]
     return (

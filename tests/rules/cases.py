@@ -87,6 +87,7 @@ EXACT = {
         "turn(turn(x) * turn(y) + R.const(2.0)) => x * y + R.const(2.0)",
         "turn(R.nn.softmax(turn(s))) => R.nn.softmax(s, 0)",
         "turn(turn(w) + b)",
+        "turn(R.nn.layer_norm(turn(w), w, w, [1, 0]))",
         "turn(R.exp(w + w))",
     ],
     "share_permute": ["turn(x) + turn(y) => R.permute_dims(x + y, [1, 0])", "turn(w) + w"],
@@ -128,6 +129,7 @@ EXACT = {
         "R.nn.conv1d(R.nn.pad(q, [0, 0, 0, 0, 1, 2], pad_value=1.0), q)",
         "R.nn.conv1d(R.nn.pad(q, [0, 0, 0, 0, 1, 2], 'reflect'), q)",
         "R.nn.conv1d(R.nn.pad(q, [1, 0, 0, 0, 1, 2]), q)",
+        "R.nn.conv2d(R.nn.pad(h, [0, 0, 0, 0, 1, 1, 0, 0]), k, data_layout='NCWH', kernel_layout='OIWH')",
     ],
     "where_not": [
         "R.where(R.logical_not(c), x, y) => R.where(c, y, x)",
