@@ -17,6 +17,7 @@ from relax_cse.rules.terms import (
     both_ways,
     filled,
     has_shape_of,
+    is_inline_scalar,
     is_integer,
     like,
     of,
@@ -144,7 +145,8 @@ def de_morgan(call: Any, graph: Graph) -> Any:
 @rule(_CAST, of=_CAST)
 def cast_of_cast(call: Any, graph: Graph) -> Any:
     """astype(astype(x, wider), t) = astype(x, t)"""
-    if (inner := graph.producer(call.args[0], _CAST)) is None:
+    inner = graph.producer(call.args[0], _CAST)
+    if inner is None or is_inline_scalar(inner.args[0]):  # TVM refuses one that a cast would wrap
         return None
     first, middle, last = map(graph.dtype, (inner.args[0], inner, call))
     # Out of a float, a cast is undefined where one out of an integer wraps.

@@ -10,6 +10,7 @@ from typing import Any
 
 from tvm import relax
 
+from relax_cse.analysis.types import bits
 from relax_cse.ir.ffi import handle, op_name
 from relax_cse.ops.facts import facts_of
 from relax_cse.rewrite.graph import NoMatch
@@ -327,11 +328,25 @@ def _unbroadcast(graph: Graph, op: str, expr: Any, core: int) -> Any:
     if (inner := graph.producer(expr, BROADCAST)) is None:
         return expr
     x, wide = inner.args[0], graph.shape(expr)[::-1]
-    if is_inline_scalar(x) and "float" in graph.dtype(x):
-        return x if facts_of(op).simplifies_only_zero and graph.uniform(x) else expr
+    if is_inline_scalar(x) and not _can_inline(graph, op, x):
+        return expr
     own = graph.shape(x)[::-1]
     is_plain = all(equal(a, b) or equal(a, 1) for a, b in zip(own, wide, strict=False))
     return x if is_plain and all_equal(own[:core], wide[:core]) else expr
+
+
+def _can_inline(graph: Graph, op: str, scalar: Any) -> bool:
+    """Whether `op` still builds, and gives the same bits, with the scalar written into it."""
+    dtype, value = graph.dtype(scalar), graph.uniform(scalar)
+    if "float" in dtype:
+        return facts_of(op).simplifies_only_zero and bool(value)
+    if value is None or op == "relax.astype":  # TVM refuses a scalar that a cast would wrap
+        return False
+    if op in ("relax.left_shift", "relax.right_shift"):
+        return bool(0 <= value < bits(dtype))
+    if facts_of(op).divides:
+        return bool(value > 0)
+    return bool(value != -(2 ** (bits(dtype) - 1)))  # to LLVM, `i + INT_MIN` is `i | INT_MIN`
 
 
 @rule(*REDUCTIONS, of=BROADCAST)

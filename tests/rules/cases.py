@@ -116,6 +116,10 @@ EXACT = {
         "R.sin(R.broadcast_to(b, (n, 8))) => R.broadcast_to(R.sin(b), (n, 8))",
         "R.matmul(q, R.broadcast_to(w, (2, 8, 8))) => R.matmul(q, w)",
         "R.matmul(x, R.broadcast_to(b, (8, 8)))",
+        "R.astype(R.broadcast_to(R.const(300), (n, 8)), 'int8')",
+        "R.left_shift(i, R.broadcast_to(R.const(32), (4, 8)))",
+        "R.floor_mod(i, R.broadcast_to(R.const(0), (4, 8)))",
+        "i + R.broadcast_to(R.const(-(2**31)), (4, 8))",
         "x * R.broadcast_to(R.const(0.0), (4, 8))",
     ],
     "reduce_before_broadcast": [
@@ -167,6 +171,7 @@ EXACT = {
         "R.astype(R.astype(i, 'int64'), 'float32') => R.astype(i, 'float32')",
         "R.astype(R.astype(x, 'float16'), 'float64')",
         "R.astype(R.astype(i, 'float64'), 'int8')",
+        "R.astype(R.astype(R.const(300), 'int64'), 'int8')",
     ],
     "all_for_any": [
         "R.astype(R.max(R.astype(R.logical_not(c), 'int8'), [1]), 'bool')"
