@@ -42,8 +42,8 @@ class _Merger:
         groups: defaultdict[Any, list[Any]] = defaultdict(list)
         for node in filter(self._rewriter.is_open, matmuls):
             if (found := self._member(node)) is not None:
-                key = node.operands[0], node.scope, found[0] is node, str(node.expr.attrs.out_dtype)
-                groups[key].append(found)
+                dtypes = str(found[2].dtype), str(node.expr.attrs.out_dtype)
+                groups[node.operands[0], node.scope, found[0] is node, dtypes].append(found)
         for group in (each for each in groups.values() if len(each) > 1):
             group.sort(key=lambda member: member[0].position)
             self._members |= {member[0]: (group, at) for at, member in enumerate(group)}

@@ -151,7 +151,7 @@ def attention(call: Any, graph: Graph) -> Any:
     The guard for rows that see nothing then depends on the mask alone, so layers share it.
     """
     found = match(call, graph)
-    if not found or graph.dtype(call) != "float32":
+    if not found or not graph.dtype(call) == graph.dtype(call.args[0]) == "float32":
         return None
     (query, first), (keys, second) = unscaled(graph, found.query), unscaled(graph, found.keys)
     shapes = [graph.shape(each) for each in (query, keys, found.values)]

@@ -52,6 +52,9 @@ def scale_before_weights(call: Any, graph: Graph) -> Any:
     if product is None or weight is None or not (found := with_constant(graph, product, MULTIPLY)):
         return None
     x, scale, _ = found
+    # With an `out_dtype`, the three may differ, and the product may wrap or be truncated.
+    if not graph.dtype(x) == graph.dtype(call) == weight.dtype:
+        return None
     if (
         weight.ndim != 2
         or scale.size not in (*scale.shape[-1:], 1)

@@ -240,6 +240,7 @@ FAST = {
         f"R.matmul(R.nn.softmax({_SCORES}), k)"
         f" => R.permute_dims(R.nn.attention({_HEADS}, scale=T.float32(0.5)), [0, 2, 1, 3])",
         f"R.matmul(R.nn.softmax({_SCORES}, 2), k)",
+        "R.matmul(R.nn.softmax(R.matmul(h, R.permute_dims(k, [0, 1, 3, 2]), 'float64')), k, 'float32')",
         "R.matmul(R.nn.softmax(R.matmul(h, R.permute_dims(k, [0, 1, 3, 2])) * cut(x, 1, 0, 4)), k)",
     ],
     "gather_floats": [
@@ -264,5 +265,7 @@ FAST = {
         "R.matmul(cut(x, 1, 0, 2) * R.const([2.0, 3.0]), R.const([[1.0], [2.0]]))"
         " => R.matmul(cut(x, 1, 0, 2), R.const([[2.0], [6.0]]))",
         "R.matmul(w * const[8x1], const[8x2])",
+        "R.matmul(i * R.const(3), const[8x2], out_dtype='float32')",
+        "R.matmul(x * R.const(2.5), const[8x2], out_dtype='int32')",
     ],
 }

@@ -171,3 +171,13 @@ def test_attention_keeps_zeros_for_a_row_that_sees_nothing(guard):
         mod, result, [_finite(mod)[0], np.tri(4, k=-1, dtype=bool)], atol=1e-5
     )
     assert found, found
+
+
+@pytest.mark.parametrize(("dtype", "merges"), [("float32", True), ("float64", False)])
+def test_matmuls_merge_only_if_their_weights_have_one_dtype(dtype, merges):
+    mod = program(
+        "R.matmul(x, const[8x2], 'float64')",
+        f"R.matmul(x, R.const([[0.1]] * 8, '{dtype}'), 'float64')",
+    )
+    decisions = run(relax_cse.Simplify(fast_math=True), mod)[1]
+    assert any(each.rule == "merge_matmuls" for each in decisions) == merges
