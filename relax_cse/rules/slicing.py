@@ -264,7 +264,8 @@ def _span(
 ) -> Span | None:
     def clipped(at: Size) -> Size:
         if is_inbound:
-            return None if type(at) is int and at < 0 else at
+            is_outside = type(at) is int and (at < 0 or (type(n) is int and at > n))
+            return None if is_outside else at
         if type(at) is int and at < 0:
             at = max(n + at, 0) if type(n) is int else size(n + at)
         if at_most(graph, n, at) or equal(at, 2**63 - 1):

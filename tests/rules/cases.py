@@ -12,6 +12,7 @@ EXACT = {
         "cut(cut(s, 1, 1, 7), 1, 1, 3) => cut(s, 1, 2, 4)",
         "cut(cut(x, 1, 7, 1, -1), 1, 1, 3)",
         "cut(cut(s, 0, 1, 7), 0, 1, 3)",
+        "R.strided_slice(cut(x, 1, 1, 7), [1], [1], [99], assume_inbound=True)",
     ],
     "slice_of_concat": [
         "cut(R.concat((x, y), 1), 1, 0, 8) => x",
