@@ -21,6 +21,10 @@ from relax_cse.support.tvm_lock import BUILDING
 NAME = "relax_cse.FuseEpilogues"
 # Inside a kernel, TVM holds these in a wider type, and so skips a rounding.
 _EMULATED = ("bfloat", "float8", "float6_", "float4")
+# Stored, their results wrap around. Inside a kernel, LLVM assumes that they do not overflow.
+_OVERFLOWING = {
+    f"relax.{op}" for op in "abs add ewise_fma multiply negative outer square subtract".split()
+}
 _MAX_CHAIN = 16  # a kernel's compile time grows faster than its length
 _ELEMENTWISE = ops_where(lambda facts: facts.work is Work.ELEMENTWISE)
 _HEADS = ops_where(lambda facts: facts.is_contraction)
@@ -79,6 +83,8 @@ def _extend(graph: Graph, call: Any, chain: dict[Any, Any], room: int = _MAX_CHA
         left = room - (len(chain) - start)
         inner = sole(graph, arg, *_ELEMENTWISE, *(() if has_head else _HEADS)) if left else None
         if inner is None or arg in chain or not _is_fusable(graph, inner):
+            continue
+        if op_name(inner) in _OVERFLOWING and graph.dtype(arg) in ("int32", "int64"):
             continue
         if has_shape_of(graph, arg, call) and not graph.dtype(arg).startswith(_EMULATED):
             if op_name(inner) not in _HEADS:
