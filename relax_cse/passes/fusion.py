@@ -84,7 +84,7 @@ def _extend(graph: Graph, call: Any, chain: dict[Any, Any], room: int = _MAX_CHA
         inner = sole(graph, arg, *_ELEMENTWISE, *(() if has_head else _HEADS)) if left else None
         if inner is None or arg in chain or not _is_fusable(graph, inner):
             continue
-        if op_name(inner) in _OVERFLOWING and graph.dtype(arg) in ("int32", "int64"):
+        if op_name(inner) in _OVERFLOWING and graph.dtype(arg).endswith(("int32", "int64")):
             continue
         if has_shape_of(graph, arg, call) and not graph.dtype(arg).startswith(_EMULATED):
             if op_name(inner) not in _HEADS:

@@ -21,6 +21,7 @@ from relax_cse.rules.terms import (
     like,
     of,
     sole,
+    wraps_when_inline,
 )
 
 SUBTRACT, _NEGATIVE, _XOR = "relax.subtract", "relax.negative", "relax.bitwise_xor"
@@ -63,10 +64,9 @@ def _gathered(call: Any, graph: Graph) -> Any:
         total = combine(outer[1], inner[1])
     if total.size > max(outer[1].size, inner[1].size) or not _is_tame(total, is_sum):
         return None
-    # LLVM assumes that signed integers do not overflow, so to it `i + INT_MIN` is `i | INT_MIN`.
-    if total.dtype.kind == "i" and (is_sum or op == MULTIPLY):
-        unwrapped = combine(outer[1].astype(object), inner[1].astype(object))
-        if np.any(abs(unwrapped) > np.iinfo(total.dtype).max):
+    if is_integer(graph, call) and (is_sum or op == MULTIPLY):
+        exact = [np.asarray(each[1]).astype(object) for each in (outer, inner)]
+        if not all(wraps_when_inline(graph.dtype(call), x) for x in (*exact, combine(*exact))):
             return None
     x, constant = inner[0], const(total, graph.dtype(call))
     return (

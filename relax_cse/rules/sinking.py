@@ -36,6 +36,7 @@ from relax_cse.rules.terms import (
     reshaped,
     size,
     sole,
+    wraps_when_inline,
 )
 
 _MATMUL = "relax.matmul"
@@ -346,7 +347,8 @@ def _can_inline(graph: Graph, op: str, scalar: Any) -> bool:
         return bool(0 <= value < bits(dtype))
     if facts_of(op).divides:
         return bool(value > 0)
-    return bool(value != -(2 ** (bits(dtype) - 1)))  # to LLVM, `i + INT_MIN` is `i | INT_MIN`
+    is_arithmetic = op in ("relax.add", "relax.subtract", "relax.multiply")
+    return not is_arithmetic or wraps_when_inline(dtype, value)
 
 
 @rule(*REDUCTIONS, of=BROADCAST)

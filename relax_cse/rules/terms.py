@@ -147,5 +147,15 @@ def is_inline_scalar(expr: Any) -> bool:
     return type(expr) is tvm.ir.GenericConst and getattr(expr.ty, "ndim", None) == 0
 
 
+def wraps_when_inline(dtype: str, value: Any) -> bool:
+    """Whether a sum or a product with this integer written into its kernel still wraps around.
+
+    LLVM is told that those of 32 bits or more do not overflow. So it takes `i + INT_MIN` for
+    `i | INT_MIN`, and `u + UINT_MAX` for `UINT_MAX`.
+    """
+    width = types.bits(dtype)
+    return width < 32 or (dtype.startswith("int") and bool(np.all(abs(value) < 2 ** (width - 1))))
+
+
 def is_integer(graph: Graph, expr: Any) -> bool:
     return graph.dtype(expr).startswith(("int", "uint"))

@@ -87,11 +87,11 @@ def test_bfloat16_is_not_fused_since_a_kernel_would_skip_a_rounding():
     expect_kept(PASS, 'def main(x: R.Tensor((4,), "bfloat16")): return x * x + x')
 
 
-@pytest.mark.parametrize(
-    "chain", ["R.less(i + R.const(1), i)", "R.floor_divide(i * R.const(4), R.const(4))"]
-)
-def test_a_signed_value_that_may_wrap_is_not_fused(chain):
-    expect_kept(PASS, f"def main(i: INTS): return {chain}")
+@pytest.mark.parametrize("dtype", ["int32", "uint32", "int64"])
+@pytest.mark.parametrize("chain", ["R.less(i + {0}, i)", "R.floor_divide(i * {0}, {0})"])
+def test_an_integer_that_may_wrap_is_not_fused(chain, dtype):
+    result = chain.format(f"R.const(4, '{dtype}')")
+    expect_kept(PASS, f"def main(i: R.Tensor((4,), '{dtype}')): return {result}")
 
 
 def test_a_chain_whose_type_tvm_would_infer_otherwise_stays():

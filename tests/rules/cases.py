@@ -121,6 +121,7 @@ EXACT = {
         "R.left_shift(i, R.broadcast_to(R.const(32), (4, 8)))",
         "R.floor_mod(i, R.broadcast_to(R.const(0), (4, 8)))",
         "i + R.broadcast_to(R.const(-(2**31)), (4, 8))",
+        "R.astype(i, 'uint32') + R.broadcast_to(R.const(2**32 - 1, 'uint32'), (4, 8))",
         "x * R.broadcast_to(R.const(0.0), (4, 8))",
     ],
     "reduce_before_broadcast": [
@@ -187,6 +188,8 @@ EXACT = {
         "i + R.const(2**30) + R.const(2**30)",
         "i - R.const(2**30) - R.const(2**30)",
         "i * R.const(2**16) * R.const(2**15)",
+        "i - R.const(-(2**31)) + R.const(5)",
+        "R.astype(i, 'uint32') + R.const(1, 'uint32') - R.const(2, 'uint32')",
         "x + R.const(1.0) + R.const(2.0)",
     ],
     "cancel_integers": ["i + j - j => i", "j + (i - j) => i", "x + y - y", "j - (i + j)"],
