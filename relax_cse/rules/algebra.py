@@ -21,6 +21,7 @@ from relax_cse.rules.terms import (
     like,
     of,
     sole,
+    wraps_when_inline,
 )
 
 SUBTRACT, _NEGATIVE, _XOR = "relax.subtract", "relax.negative", "relax.bitwise_xor"
@@ -58,13 +59,15 @@ def _gathered(call: Any, graph: Graph) -> Any:
         inner := offset(graph, below) if is_sum else with_constant(graph, below, op)
     ):
         return None
+    combine: Any = (np.add if outer[2] > 0 else np.subtract) if is_sum else _ASSOCIATIVE[op]
     with np.errstate(all="ignore"):
-        if is_sum:
-            total = (np.add if outer[2] > 0 else np.subtract)(outer[1], inner[1])
-        else:
-            total = _ASSOCIATIVE[op](outer[1], inner[1])
+        total = combine(outer[1], inner[1])
     if total.size > max(outer[1].size, inner[1].size) or not _is_tame(total, is_sum):
         return None
+    if is_integer(graph, call) and (is_sum or op == MULTIPLY):
+        exact = [np.asarray(each[1]).astype(object) for each in (outer, inner)]
+        if not all(wraps_when_inline(graph.dtype(call), x) for x in (*exact, combine(*exact))):
+            return None
     x, constant = inner[0], const(total, graph.dtype(call))
     return (
         of(SUBTRACT, constant, x)

@@ -10,6 +10,7 @@ from typing import Any
 
 from tvm import relax
 
+from relax_cse.analysis.types import bits
 from relax_cse.ir.ffi import handle, op_name
 from relax_cse.ops.facts import facts_of
 from relax_cse.rewrite.graph import NoMatch
@@ -35,6 +36,7 @@ from relax_cse.rules.terms import (
     reshaped,
     size,
     sole,
+    wraps_when_inline,
 )
 
 _MATMUL = "relax.matmul"
@@ -126,7 +128,10 @@ class _Permuted(_Region):
         ]
         if not is_row_op:
             return like(call, *args)
-        new = [layout.index(axis) for axis in own_axes(self.graph, call)]
+        mixed = own_axes(self.graph, call)
+        if mixed != sorted(mixed):  # TVM's kernels sort them, and lay out the weights accordingly
+            raise NoMatch
+        new = [layout.index(axis) for axis in mixed]
         # TVM has kernels of most for the last axes only.
         if new != [*range(len(layout))][-len(new) :] and op_name(call) != "relax.nn.softmax":
             raise NoMatch
@@ -324,11 +329,26 @@ def _unbroadcast(graph: Graph, op: str, expr: Any, core: int) -> Any:
     if (inner := graph.producer(expr, BROADCAST)) is None:
         return expr
     x, wide = inner.args[0], graph.shape(expr)[::-1]
-    if is_inline_scalar(x) and "float" in graph.dtype(x):
-        return x if facts_of(op).simplifies_only_zero and graph.uniform(x) else expr
+    if is_inline_scalar(x) and not _can_inline(graph, op, x):
+        return expr
     own = graph.shape(x)[::-1]
     is_plain = all(equal(a, b) or equal(a, 1) for a, b in zip(own, wide, strict=False))
     return x if is_plain and all_equal(own[:core], wide[:core]) else expr
+
+
+def _can_inline(graph: Graph, op: str, scalar: Any) -> bool:
+    """Whether `op` still builds, and gives the same bits, with the scalar written into it."""
+    dtype, value = graph.dtype(scalar), graph.uniform(scalar)
+    if "float" in dtype:
+        return facts_of(op).simplifies_only_zero and bool(value)
+    if value is None or op == "relax.astype":  # TVM refuses a scalar that a cast would wrap
+        return False
+    if op in ("relax.left_shift", "relax.right_shift"):
+        return bool(0 <= value < bits(dtype))
+    if facts_of(op).divides:
+        return bool(value > 0)
+    is_arithmetic = op in ("relax.add", "relax.subtract", "relax.multiply")
+    return not is_arithmetic or wraps_when_inline(dtype, value)
 
 
 @rule(*REDUCTIONS, of=BROADCAST)
@@ -353,6 +373,8 @@ def pad_in_convolution(call: Any, graph: Graph) -> Any:
         return None
     given = widths(pad)
     spatial = [layout.index(name) for name in "DHW" if name in layout]
+    if spatial != sorted(spatial):  # TVM's kernels apply the padding by position, not by name
+        return None
     added = [given[2 * axis + side] for side in (0, 1) for axis in spatial]
     padding = [int(old) + new for old, new in zip(call.attrs.padding, added, strict=True)]
     return (

@@ -87,6 +87,13 @@ def test_bfloat16_is_not_fused_since_a_kernel_would_skip_a_rounding():
     expect_kept(PASS, 'def main(x: R.Tensor((4,), "bfloat16")): return x * x + x')
 
 
+@pytest.mark.parametrize("dtype", ["int32", "uint32", "int64"])
+@pytest.mark.parametrize("chain", ["R.less(i + {0}, i)", "R.floor_divide(i * {0}, {0})"])
+def test_an_integer_that_may_wrap_is_not_fused(chain, dtype):
+    result = chain.format(f"R.const(4, '{dtype}')")
+    expect_kept(PASS, f"def main(i: R.Tensor((4,), '{dtype}')): return {result}")
+
+
 def test_a_chain_whose_type_tvm_would_infer_otherwise_stays():
     mod = module(f"""
         def main(s: R.Tensor((n, 4), "float32")):

@@ -12,6 +12,7 @@ EXACT = {
         "cut(cut(s, 1, 1, 7), 1, 1, 3) => cut(s, 1, 2, 4)",
         "cut(cut(x, 1, 7, 1, -1), 1, 1, 3)",
         "cut(cut(s, 0, 1, 7), 0, 1, 3)",
+        "R.strided_slice(cut(x, 1, 1, 7), [1], [1], [99], assume_inbound=True)",
     ],
     "slice_of_concat": [
         "cut(R.concat((x, y), 1), 1, 0, 8) => x",
@@ -87,6 +88,7 @@ EXACT = {
         "turn(turn(x) * turn(y) + R.const(2.0)) => x * y + R.const(2.0)",
         "turn(R.nn.softmax(turn(s))) => R.nn.softmax(s, 0)",
         "turn(turn(w) + b)",
+        "turn(R.nn.layer_norm(turn(w), w, w, [1, 0]))",
         "turn(R.exp(w + w))",
     ],
     "share_permute": ["turn(x) + turn(y) => R.permute_dims(x + y, [1, 0])", "turn(w) + w"],
@@ -115,6 +117,11 @@ EXACT = {
         "R.sin(R.broadcast_to(b, (n, 8))) => R.broadcast_to(R.sin(b), (n, 8))",
         "R.matmul(q, R.broadcast_to(w, (2, 8, 8))) => R.matmul(q, w)",
         "R.matmul(x, R.broadcast_to(b, (8, 8)))",
+        "R.astype(R.broadcast_to(R.const(300), (n, 8)), 'int8')",
+        "R.left_shift(i, R.broadcast_to(R.const(32), (4, 8)))",
+        "R.floor_mod(i, R.broadcast_to(R.const(0), (4, 8)))",
+        "i + R.broadcast_to(R.const(-(2**31)), (4, 8))",
+        "R.astype(i, 'uint32') + R.broadcast_to(R.const(2**32 - 1, 'uint32'), (4, 8))",
         "x * R.broadcast_to(R.const(0.0), (4, 8))",
     ],
     "reduce_before_broadcast": [
@@ -128,6 +135,7 @@ EXACT = {
         "R.nn.conv1d(R.nn.pad(q, [0, 0, 0, 0, 1, 2], pad_value=1.0), q)",
         "R.nn.conv1d(R.nn.pad(q, [0, 0, 0, 0, 1, 2], 'reflect'), q)",
         "R.nn.conv1d(R.nn.pad(q, [1, 0, 0, 0, 1, 2]), q)",
+        "R.nn.conv2d(R.nn.pad(h, [0, 0, 0, 0, 1, 1, 0, 0]), k, data_layout='NCWH', kernel_layout='OIWH')",
     ],
     "where_not": [
         "R.where(R.logical_not(c), x, y) => R.where(c, y, x)",
@@ -165,6 +173,7 @@ EXACT = {
         "R.astype(R.astype(i, 'int64'), 'float32') => R.astype(i, 'float32')",
         "R.astype(R.astype(x, 'float16'), 'float64')",
         "R.astype(R.astype(i, 'float64'), 'int8')",
+        "R.astype(R.astype(R.const(300), 'int64'), 'int8')",
     ],
     "all_for_any": [
         "R.astype(R.max(R.astype(R.logical_not(c), 'int8'), [1]), 'bool')"
@@ -176,6 +185,11 @@ EXACT = {
         "R.const(5) - (i - R.const(2)) => R.const(7) - i",
         "R.const(3) * (i * R.const(2)) => i * R.const(6)",
         "(i + R.const(1)) * R.const(2)",
+        "i + R.const(2**30) + R.const(2**30)",
+        "i - R.const(2**30) - R.const(2**30)",
+        "i * R.const(2**16) * R.const(2**15)",
+        "i - R.const(-(2**31)) + R.const(5)",
+        "R.astype(i, 'uint32') + R.const(1, 'uint32') - R.const(2, 'uint32')",
         "x + R.const(1.0) + R.const(2.0)",
     ],
     "cancel_integers": ["i + j - j => i", "j + (i - j) => i", "x + y - y", "j - (i + j)"],
@@ -230,6 +244,7 @@ FAST = {
         f"R.matmul(R.nn.softmax({_SCORES}), k)"
         f" => R.permute_dims(R.nn.attention({_HEADS}, scale=T.float32(0.5)), [0, 2, 1, 3])",
         f"R.matmul(R.nn.softmax({_SCORES}, 2), k)",
+        "R.matmul(R.nn.softmax(R.matmul(h, R.permute_dims(k, [0, 1, 3, 2]), 'float64')), k, 'float32')",
         "R.matmul(R.nn.softmax(R.matmul(h, R.permute_dims(k, [0, 1, 3, 2])) * cut(x, 1, 0, 4)), k)",
     ],
     "gather_floats": [
@@ -254,5 +269,7 @@ FAST = {
         "R.matmul(cut(x, 1, 0, 2) * R.const([2.0, 3.0]), R.const([[1.0], [2.0]]))"
         " => R.matmul(cut(x, 1, 0, 2), R.const([[2.0], [6.0]]))",
         "R.matmul(w * const[8x1], const[8x2])",
+        "R.matmul(i * R.const(3), const[8x2], out_dtype='float32')",
+        "R.matmul(x * R.const(2.5), const[8x2], out_dtype='int32')",
     ],
 }
