@@ -18,8 +18,8 @@ from tvm.target import Target
 
 from relax_cse.backend import description
 from relax_cse.backend.build_report import BuildReport
-from relax_cse.frontend import weights
-from relax_cse.frontend.weights import Weights
+from relax_cse.frontend import weight_store
+from relax_cse.frontend.weight_store import Weights
 from relax_cse.support.arguments import flag
 from relax_cse.support.errors import InputError
 from relax_cse.support.files import replacing
@@ -77,7 +77,7 @@ class Linker:
                 mod, manifest = own.written_beside(path)
                 facts = description.with_weights(self._facts, manifest)
                 return self._linked(mod, facts, built).export_library(str(path), **options)
-        if own.size > weights.MOST_EMBEDDED:
+        if own.size > weight_store.MOST_EMBEDDED:
             raise InputError(
                 f"a library cannot hold {own.size} bytes of weights. Keep them outside"
             )
@@ -125,7 +125,9 @@ def _spliced(blob: bytes, tensors: dict[bytes, Any]) -> Iterator[Any]:
     first = next(iter(tensors))
     pieces = re.split(b"(?s)(%b.{16})" % re.escape(first[:-16]), blob)
     parts = [
-        x for each in pieces for x in (weights.record(tensors[each]) if each in tensors else [each])
+        x
+        for each in pieces
+        for x in (weight_store.record(tensors[each]) if each in tensors else [each])
     ]
     growth, head = sum(map(len, parts)) - len(blob), bytearray(parts[0])
     for place in 0, head.index(kind := b"relax.VMExecutable") + len(kind):

@@ -13,7 +13,7 @@ from typing import IO, Any, NamedTuple
 import tvm
 from tvm import relax
 
-from relax_cse.frontend import weights
+from relax_cse.frontend import weight_store
 from relax_cse.frontend.saving import MANIFEST
 from relax_cse.frontend.shapes import Shape, as_shapes, specialise
 from relax_cse.ir import script
@@ -87,9 +87,9 @@ def read(
         else:
             mod = script.read(_text(stream.read(), source), source, wanted)
     if (manifest := mod.get_attr(MANIFEST)) is not None:
-        outside = weights.beside(source, json.loads(str(manifest)))
+        outside = weight_store.beside(source, json.loads(str(manifest)))
         with explained(f"{source} does not suit its weights"):
-            mod = weights.attached(mod, outside).without_attr(MANIFEST)
+            mod = weight_store.attached(mod, outside).without_attr(MANIFEST)
     if not any(isinstance(each, relax.Function) for each in functions_of(mod).values()):
         raise InputError(f"{source} has no Relax function")
     with explained(source):

@@ -9,8 +9,8 @@ from typing import Any
 
 import tvm
 
-from relax_cse.frontend import weights
-from relax_cse.frontend.weights import Weights
+from relax_cse.frontend import weight_store
+from relax_cse.frontend.weight_store import Weights
 from relax_cse.ir import script
 from relax_cse.support.files import replacing
 
@@ -45,7 +45,7 @@ def _spliced(whole: str, tensors: dict[bytes, Any]) -> Iterator[str]:
         if not is_tensor or (tensor := tensors.get(base64.b64decode(plain))) is None:
             yield piece
             continue
-        header, data = weights.record(tensor)
+        header, data = weight_store.record(tensor)
         first = -len(header) % 3
         yield base64.b64encode(header + data[:first].tobytes()).decode()
         for start in range(first, data.size, _CHUNK):

@@ -14,7 +14,7 @@ from tvm import relax
 
 from relax_cse.backend import description, targets
 from relax_cse.backend.description import Port
-from relax_cse.frontend import weights
+from relax_cse.frontend import weight_store
 from relax_cse.ir.program import INITIAL_STATE
 from relax_cse.support.errors import InputError, explained
 
@@ -91,7 +91,7 @@ def opened(source: "Source | Library") -> Library:
     needs = facts["device"], facts["target"], tuple(facts["instructions"])
     if "weights" in facts and not isinstance(source, str | os.PathLike):
         raise InputError("the library keeps its weights in a file beside it, so give its path")
-    outside = weights.beside(name, facts["weights"]) if "weights" in facts else {}
+    outside = weight_store.beside(name, facts["weights"]) if "weights" in facts else {}
     more = state, facts.get("isolated", False), outside
     return Library(name, module, facts["function"], inputs, outputs, *needs, *more)
 

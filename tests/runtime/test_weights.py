@@ -15,7 +15,7 @@ from onnx import numpy_helper
 import relax_cse
 from relax_cse import Model
 from relax_cse.backend import executable
-from relax_cse.frontend import saving, weights
+from relax_cse.frontend import saving, weight_store
 from tests.cli.conftest import refused, run  # noqa: F401
 from tests.frontend.test_onnx import model
 
@@ -84,7 +84,7 @@ def test_a_module_reads_back_equal(mod, name, external, monkeypatch):
 def test_outside_is_the_default_only_for_what_cannot_be_inside(mod, monkeypatch):
     built = relax_cse.build(mod)
     built.export_library("small.so")
-    monkeypatch.setattr(weights, "MOST_EMBEDDED", 1000)
+    monkeypatch.setattr(weight_store, "MOST_EMBEDDED", 1000)
     built.export_library("large.so")
     with pytest.raises(ValueError, match="cannot hold"):
         built.export_library("no.so", external_weights=False)
