@@ -38,25 +38,28 @@ __tvm_ffi__library_bin: .incbin "program.bin"
 class Executable(VMExecutable):  # type: ignore[misc]
     """TVM's executable, with the report of its build."""
 
-    def __init__(self, mod: tvm.runtime.Module, report: BuildReport) -> None:
+    def __init__(self, mod: tvm.runtime.Module, report: BuildReport, linker: "Linker") -> None:
         super().__init__(mod)
         self.report = report
         self._kernels = tvm.IRModule()  # before scheduling, for a profile
-        self._recipe: Linker | None = None
+        self._linker = linker
 
     def export_library(
         self, file_name: Any, *, external_weights: bool | None = None, **options: Any
     ) -> Any:
         """As TVM's. With `external_weights`, the weights go to `<file_name>.safetensors`.
 
-        That is the default above 2 GB, which a library cannot hold.
+        That is the default above 2 GB, which a library cannot hold. A failure leaves the files
+        as they were.
         """
         if external_weights is not None:
             flag("external_weights", external_weights)
-        with without_lines(b"Scope Saving"):  # which TVM logs for each allocation
-            if self._recipe is None:
-                return super().export_library(file_name, **options)
-            return self._recipe.export(self.mod, os.fspath(file_name), external_weights, options)
+        name = os.fspath(file_name)
+        # TVM logs that line for each allocation.
+        with without_lines(b"Scope Saving"), replacing(name, explains=False) as path:
+            result = self._linker.export(self.mod, path, external_weights, options)
+        # What `fcompile` gives may be the path that it was told to write.
+        return name if isinstance(result, str | Path) and Path(result) == path else result
 
 
 class Linker:
@@ -66,17 +69,21 @@ class Linker:
         self._lowered, self._facts, self._target, self._options = lowered, facts, target, options
 
     def executable(self, report: BuildReport) -> Executable:
-        executable = Executable(self._linked(self._lowered, self._facts), report)
-        executable._recipe = self
-        return executable
+        return Executable(self._linked(self._lowered, self._facts), report, self)
 
-    def export(self, built: Any, name: str, external: bool | None, options: Any) -> Any:
-        own = Weights(self._lowered)
-        if self._facts is not None and own.stay_outside(external):
-            with replacing(name) as path:
-                mod, manifest = own.written_beside(path)
-                facts = description.with_weights(self._facts, manifest)
-                return self._linked(mod, facts, built).export_library(str(path), **options)
+    def export(self, built: Any, path: Path, external: bool | None, options: Any) -> Any:
+        """`path` is from `replacing`, and so exists only if it is such as /dev/null."""
+        own, name = Weights(self._lowered), str(path)
+        if self._facts is not None and own.stay_outside(external) and not path.exists():
+            mod, manifest = own.written_beside(path)
+            if (left := Weights(mod).size) > weight_store.MOST_EMBEDDED:
+                raise InputError(
+                    f"a library cannot hold {left} bytes of weights, and those of functions that "
+                    "the module calls itself cannot go outside. Inline those functions, or pass "
+                    "them their weights as arguments"
+                )
+            facts = description.with_weights(self._facts, manifest)
+            return self._linked(mod, facts, built).export_library(name, **options)
         if own.size > weight_store.MOST_EMBEDDED:
             raise InputError(
                 f"a library cannot hold {own.size} bytes of weights. Keep them outside"
@@ -94,7 +101,7 @@ class Linker:
         is_native = not triple or re.match(f"{platform.machine()}-.*linux", str(triple)) is not None
         prefix = self._lowered.get_attr("system_lib_prefix")
         is_shared = not self._options["system_lib"] and prefix is None
-        return sys.platform == "linux" and is_native and is_shared
+        return sys.platform == "linux" and is_native and is_shared and cc.get_cc() is not None
 
     def _linked(self, lowered: tvm.IRModule, facts: Any, earlier: Any = None) -> Any:
         """Bytecode takes the kernels of an `earlier` executable, which are slow to compile."""
@@ -124,6 +131,7 @@ def _spliced(blob: bytes, tensors: dict[bytes, Any]) -> Iterator[Any]:
     """Two lengths grow: that of the whole, and that of the bytecode, which follows its kind."""
     first = next(iter(tensors))
     pieces = re.split(b"(?s)(%b.{16})" % re.escape(first[:-16]), blob)
+    weight_store.check_found(tensors, pieces[1::2])
     parts = [
         x
         for each in pieces

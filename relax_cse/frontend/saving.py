@@ -40,9 +40,16 @@ def save(mod: tvm.IRModule, name: str, external_weights: bool | None = None) -> 
 
 def _spliced(whole: str, tensors: dict[bytes, Any]) -> Iterator[str]:
     """A tensor is a string in base 64, whose slashes may be escaped."""
-    for piece in re.split(r"(P6G0lvBAXt0(?:\\*/|[\w+=])*)", whole):
-        is_tensor = piece.startswith("P6G0lvBAXt0") and len(plain := piece.replace("\\", "")) == 88
-        if not is_tensor or (tensor := tensors.get(base64.b64decode(plain))) is None:
+    pieces = re.split(r"(P6G0lvBAXt0(?:\\*/|[\w+=])*)", whole)
+    plain = {piece: piece.replace("\\", "") for piece in pieces[1::2]}
+    records = {piece: base64.b64decode(each) for piece, each in plain.items() if len(each) == 88}
+    weight_store.check_found(tensors, records.values())  # before any piece is written
+    return _encoded(pieces, {piece: tensors[x] for piece, x in records.items() if x in tensors})
+
+
+def _encoded(pieces: list[str], tensors: dict[str, Any]) -> Iterator[str]:
+    for piece in pieces:
+        if (tensor := tensors.get(piece)) is None:
             yield piece
             continue
         header, data = weight_store.record(tensor)

@@ -99,7 +99,7 @@ def beside(program: str | os.PathLike[str], manifest: Manifest) -> dict[str, lis
     """The weights that each function takes, mapped from the file beside the program."""
     if manifest["format"] > FORMAT:
         raise InputError(f"{program} was written by a later release of relax_cse. Upgrade this one")
-    path = Path(f"{os.fspath(program)}{SUFFIX}")
+    path = _file_beside(os.fspath(program))
     if not path.is_file():
         raise InputError(f"{program} keeps its weights in {path}, which is missing")
     with explained(f"cannot read the weights in {path}"):
@@ -112,6 +112,15 @@ def beside(program: str | os.PathLike[str], manifest: Manifest) -> dict[str, lis
             )
     tensors = {name: _tensor(found[name]) for name in manifest["tensors"]}
     return {key: [tensors[name] for name in names] for key, names in manifest["functions"].items()}
+
+
+def _file_beside(program: str) -> Path:
+    """Beside the target of a link. Or else beside the link, as where each file is linked apart."""
+    named = Path(program + SUFFIX)
+    if not os.path.islink(program):
+        return named
+    resolved = Path(os.path.realpath(program) + SUFFIX)
+    return named if named.is_file() and not resolved.is_file() else resolved
 
 
 def attached(mod: tvm.IRModule, weights: dict[str, list[Any]]) -> tvm.IRModule:
@@ -128,6 +137,15 @@ def attached(mod: tvm.IRModule, weights: dict[str, list[Any]]) -> tvm.IRModule:
 
 def stand_in() -> Any:
     return tvm.runtime.tensor(np.frombuffer(uuid.uuid4().bytes, "uint8"))
+
+
+def check_found(tensors: dict[bytes, Any], records: Iterable[bytes]) -> None:
+    """A stand-in that is not among the `records` of what TVM wrote would ship as the weight."""
+    if lost := tensors.keys() - records:
+        raise RuntimeError(
+            f"the places of {len(lost)} of {len(tensors)} weights were not found in what TVM "
+            "wrote. Keep the weights outside the program"
+        )
 
 
 def record(tensor: Any) -> Iterable[Any]:

@@ -11,6 +11,7 @@ import safetensors.numpy
 import tvm
 import tvm_ffi
 from onnx import numpy_helper
+from tvm import relax
 
 import relax_cse
 from relax_cse import Model
@@ -132,7 +133,7 @@ def test_a_failure_leaves_the_old_pair(mod, monkeypatch, stage):
         failing = lambda a, b: (fail if str(b).endswith("m.so") else replace)(a, b)  # noqa: E731
         monkeypatch.setattr(pathlib.Path, "replace", failing)
     options = {"fcompile": fail} if stage == "linking" else {}
-    with pytest.raises(ValueError, match="no space"):
+    with pytest.raises(OSError, match="no space"):
         other.export_library("m.so", external_weights=True, **options)
     assert sorted(os.listdir()) == ["m.onnx", "m.so", "m.so.safetensors"]
     assert_right("m.so")
@@ -153,3 +154,111 @@ def test_a_later_format_is_refused(tmp_path):
     shutil.copy(KEPT / "format_1.json.safetensors", tmp_path / "m.json.safetensors")
     with pytest.raises(ValueError, match="later release"):
         relax_cse.load(tmp_path / "m.json")
+
+
+def test_a_large_tar_needs_no_compiler(mod, monkeypatch):
+    monkeypatch.setattr(executable, "_WORTH_SPLICING", 1)
+    with monkeypatch.context() as patch:
+        patch.setattr(executable.cc, "get_cc", lambda: None)
+        relax_cse.build(mod).export_library("m.tar")
+    assert_right("m.tar")
+
+
+def test_a_failure_leaves_the_old_library(mod):
+    def half(output, _):
+        pathlib.Path(output).write_text("half")
+        raise RuntimeError("no space")
+
+    (built := relax_cse.build(mod)).export_library("m.so")
+    with pytest.raises(RuntimeError, match="no space"):
+        built.export_library("m.so", fcompile=half)
+    assert sorted(os.listdir()) == ["m.onnx", "m.so"]
+    assert_right("m.so")
+
+
+def test_the_options_of_tvm_work(mod):
+    def link(output, objects, text):
+        assert objects
+        for suffix in ".wasm", ".js", ".wasm.map":
+            pathlib.Path(output).with_suffix(suffix).write_text(text)
+        return output
+
+    built = relax_cse.build(mod)
+    os.mkdir("work")
+    assert built.export_library("m.wasm", fcompile=link, workspace_dir="work", text="a") == "m.wasm"
+    assert built.export_library("none.so", fcompile=lambda *_: 7) == 7
+    assert sorted(os.listdir()) == ["m.js", "m.onnx", "m.wasm", "m.wasm.map", "work"]
+    assert os.listdir("work")
+
+
+def test_no_weights_go_beside_what_is_no_regular_file(mod):
+    os.mkfifo("pipe.so")
+    relax_cse.build(mod).export_library("pipe.so", external_weights=True, fcompile=lambda *_: None)
+    assert sorted(os.listdir()) == ["m.onnx", "pipe.so"]
+
+
+def test_too_many_weights_in_a_callee_are_refused(mod, monkeypatch):
+    builder, x = relax.BlockBuilder(), relax.Var("x", relax.TensorType([2, 37], "float32"))
+    callee = builder.add_func(mod["main"].without_attr("global_symbol"), "callee")
+    with builder.function("main", [x]):
+        builder.emit_func_output(builder.emit(callee(x)))
+    built = relax_cse.build(builder.get(), optimize=False)
+    monkeypatch.setattr(weight_store, "MOST_EMBEDDED", 1000)
+    with pytest.raises(ValueError, match="calls itself"):
+        built.export_library("m.so")
+    assert os.listdir() == ["m.onnx"]
+
+
+@pytest.mark.parametrize("suffix", [".so", ".json"])
+def test_weights_lie_beside_the_target_of_a_link(mod, suffix):
+    os.mkdir("v3")
+    os.symlink(real := f"v3/m{suffix}", link := f"latest{suffix}")
+    if suffix == ".so":
+        relax_cse.build(mod).export_library(link, external_weights=True)
+    else:
+        saving.save(mod, link, True)
+    assert sorted(os.listdir("v3")) == [f"m{suffix}", f"m{suffix}.safetensors"]
+    read = assert_right if suffix == ".so" else relax_cse.load
+    read(link), read(real)
+    # A store of files by their hashes has a link for each of the two.
+    os.rename(f"{real}.safetensors", "v3/blob")
+    os.symlink("v3/blob", f"{link}.safetensors")
+    read(link)
+
+
+def test_weights_keep_their_mode(mod):
+    saving.save(mod, "m.json", True)
+    os.chmod("m.json.safetensors", 0o600)
+    saving.save(mod, "m.json", True)
+    assert os.stat("m.json.safetensors").st_mode & 0o777 == 0o600
+    assert sorted(os.listdir()) == ["m.json", "m.json.safetensors", "m.onnx"]
+
+
+def test_the_old_weights_are_never_only_in_the_scratch_folder(mod, monkeypatch):
+    """On Ctrl-C, the supervisor kills the process wherever it is, and removes that folder."""
+    saving.save(mod, "m.json", True)
+    old, replace = pathlib.Path("m.json.safetensors").read_bytes(), pathlib.Path.replace
+
+    def watched(source, place):
+        moved = replace(source, place)
+        assert old in [each.read_bytes() for each in pathlib.Path().iterdir() if each.is_file()]
+        return moved
+
+    monkeypatch.setattr(pathlib.Path, "replace", watched)
+    saving.save(write_model(seed=1), "m.json", True)
+
+
+@pytest.mark.parametrize("name", ["m.so", "m.json", "m.py"])
+def test_a_stand_in_that_is_not_found_is_an_error(mod, monkeypatch, name):
+    original = weight_store.Weights.with_stand_ins
+
+    def with_one_lost(self):
+        small, tensors = original(self)
+        record, tensor = tensors.popitem()
+        return small, tensors | {record[:-16] + bytes(16): tensor}
+
+    monkeypatch.setattr(executable, "_WORTH_SPLICING", 1)
+    monkeypatch.setattr(weight_store.Weights, "with_stand_ins", with_one_lost)
+    with pytest.raises((RuntimeError, ValueError), match="1 of 2 weights"):
+        relax_cse.build(mod).export_library(name) if name == "m.so" else saving.save(mod, name)
+    assert os.listdir() == ["m.onnx"]
