@@ -17,7 +17,7 @@ from relax_cse.pipeline.report import Report
 from relax_cse.pipeline.verify import Limits, excess, fault
 from relax_cse.rewrite import decisions
 from relax_cse.rewrite.driver import PREFIX, PassError
-from relax_cse.support.arguments import count, names
+from relax_cse.support.arguments import count, names, truth
 from relax_cse.support.collector import paused_collector
 from relax_cse.support.files import write_text
 
@@ -56,8 +56,8 @@ class PassManager:
         disabled = check_names(disable, [str(each.info.name) for each in listed])
         self._passes = [each for each in listed if short_name(each.info.name) not in disabled]
         self._max_rounds = count("max_rounds", max_rounds, least=1)
-        self._fixed_point = bool(fixed_point)
-        self._limits = limits if verify else None
+        self._fixed_point = truth("fixed_point", fixed_point)
+        self._limits = limits if truth("verify", verify) else None
         self._dump_dir = None if dump_dir is None else os.fspath(dump_dir)
 
     def __call__(self, mod: tvm.IRModule) -> tvm.IRModule:
@@ -89,13 +89,15 @@ def short_name(name: str) -> str:
     return str(name).removeprefix(PREFIX)
 
 
-def check_names(given: Iterable[str], known: Iterable[str]) -> set[str]:
+def check_names(given: Iterable[str], known: Iterable[str], has_rules: bool = False) -> set[str]:
     chosen, short = (
         {*map(short_name, names("disable", given))},
         dict.fromkeys(map(short_name, known)),
     )
     if unknown := sorted(chosen - short.keys()):
-        raise ValueError(f"unknown pass `{unknown[0]}`; the passes are {', '.join(short)}")
+        kind = "pass or rule" if has_rules else "pass"
+        hint = ", and `relax-cse rules` lists the rules" if has_rules else ""
+        raise ValueError(f"unknown {kind} `{unknown[0]}`; the passes are {', '.join(short)}{hint}")
     return chosen
 
 

@@ -21,7 +21,7 @@ from relax_cse.pipeline.verify import Limits
 from relax_cse.rewrite.driver import PREFIX, Recipe
 from relax_cse.rewrite.rewriter import Options, limited
 from relax_cse.rewrite.rule import Rule
-from relax_cse.support.arguments import count, names
+from relax_cse.support.arguments import count, names, truth
 
 NAME = "relax_cse.Optimize"
 
@@ -69,18 +69,20 @@ class Pipeline(PassManager):
         rules: Iterable[Rule] = (),
         rewrite_limit: int | None = None,
     ) -> None:
+        fast_math, fuse = truth("fast_math", fast_math), truth("fuse", fuse)
+        separate_outputs = truth("separate_outputs", separate_outputs)
         listed = recipes(folding(max_growth, evaluator), rules)
         rule_names = {rule.name for each in listed for rule in each.rules}
         disabled = names("disable", disable)
-        unwanted = check_names(disabled - rule_names, [each.name for each in listed])
+        unwanted = check_names(
+            disabled - rule_names, [each.name for each in listed], has_rules=True
+        )
         unwanted |= {
             each.name
             for each, is_on in ((patterns.LAYER_NORM, fast_math), (FUSION, fuse))
             if not is_on
         }
-        options = Options(
-            names("exempt", exempt), bool(separate_outputs), bool(fast_math), disabled
-        )
+        options = Options(names("exempt", exempt), separate_outputs, fast_math, disabled)
         self._limit = None if rewrite_limit is None else count("rewrite_limit", rewrite_limit)
         super().__init__(
             [each.under(options) for each in listed if each.name not in unwanted],

@@ -16,6 +16,13 @@ def flag(label: str, given: bool) -> None:
         raise TypeError(f"{label} must be True or False, not {given!r}")
 
 
+def truth(label: str, given: object) -> bool:
+    """For a flag that may be any truth value, such as 1. But "false" would count as true."""
+    if isinstance(given, str | bytes):
+        raise TypeError(f"{label} must be True or False, not {given!r}")
+    return bool(given)
+
+
 def count(label: str, given: int, least: int = 0) -> int:
     if not isinstance(given, int) or isinstance(given, bool):
         raise TypeError(f"{label} must be an integer, not {given!r}")

@@ -153,7 +153,7 @@ def test_the_instrument_survives_a_failing_pass_and_a_whole_build():
 
 def test_passes_are_disabled_by_name():
     assert optimize(module(MODEL), disable=["ShareWork"])[1].calls_after["relax.matmul"] == 2
-    with pytest.raises(ValueError, match=r"unknown pass `CSE`.*ShareWork.*FuseEpilogues"):
+    with pytest.raises(ValueError, match=r"pass or rule `CSE`.*FuseEpilogues.*relax-cse rules"):
         Optimize(disable=["CSE"])
 
 
@@ -170,3 +170,11 @@ def test_it_can_be_required_by_name():
     tvm.ir.assert_structural_equal(
         tvm.transform.Sequential([needy])(mod), relax_cse.Optimize()(mod)
     )
+
+
+@pytest.mark.parametrize("name", ["fast_math", "fuse", "separate_outputs", "verify"])
+def test_a_flag_may_be_a_number_but_no_string(name):
+    for value in 0, 1, None:
+        Optimize(**{name: value})
+    with pytest.raises(TypeError, match=f"{name} must be True or False"):
+        Optimize(**{name: "false"})
