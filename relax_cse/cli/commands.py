@@ -293,7 +293,7 @@ def _write_module(mod: tvm.IRModule, output: str, options: Namespace, terminal: 
     if not is_proper:
         terminal.say("TVMScript cannot express this module, so the script holds it as JSON.")
     if output == "-":
-        terminal.data("".join(pieces))
+        terminal.stream(pieces)
     else:
         terminal.say(f"Wrote {output}")
 

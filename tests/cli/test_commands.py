@@ -9,6 +9,7 @@ from tvm import relax
 
 import relax_cse
 from relax_cse.cli import catalogue, models
+from relax_cse.frontend import saving
 from tests.cli.conftest import SAMPLE, TWINS
 
 
@@ -136,7 +137,7 @@ def test_build_for_a_gpu_that_is_not_here(run):
         ("optimize", "required: INPUT"),
         ("optimize twins.py --passes Nope", "unknown pass `Nope`; the passes are EliminateDead"),
         ("optimize twins.py --passes BindParams", "needs arguments"),
-        ("optimize twins.py --disable-pass Nope", "unknown pass `Nope`"),
+        ("optimize twins.py --disable-pass Nope", "unknown pass or rule `Nope`"),
         ("optimize twins.py -o out.onnx", "the formats are .py and .json"),
         ("optimize twins.py -o no/out.py", "there is no folder no"),
         ("optimize twins.py -o - --json", "cannot both go to stdout"),
@@ -176,3 +177,16 @@ def test_optimize_warns_when_its_output_cannot_be_built(run):
     status, _, err = run("optimize", "vague.py")
     assert status == 0 and "Warning: the output cannot be built" in err and "relax.exp" in err
     assert "Warning" not in run("optimize", "twins.py").err
+
+
+def test_each_piece_of_a_program_is_written_before_the_next_is_made(run, monkeypatch):
+    def pieces():
+        for count in range(3):
+            assert os.fstat(stdout).st_size == count << 20
+            yield "x" * (1 << 20)
+
+    stdout = os.dup(1)
+    monkeypatch.setattr(saving, "text", lambda *_, **__: (pieces(), True))
+    status, out, _ = run("optimize", "twins.py")
+    os.close(stdout)
+    assert (status, len(out)) == (0, (3 << 20) + 1)

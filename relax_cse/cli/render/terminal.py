@@ -5,7 +5,7 @@ import io
 import json
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, TextIO
 
 from rich.console import Console, RenderableType
@@ -65,7 +65,12 @@ class Terminal:
         return self._data.isatty()
 
     def data(self, text: str) -> None:
-        print(text, file=self._data, flush=True)
+        self.stream([text])
+
+    def stream(self, pieces: Iterable[str]) -> None:
+        """As `data`, for a text that is too large to hold whole."""
+        self._data.writelines(pieces)
+        print(file=self._data, flush=True)
 
     def json(self, value: object) -> None:
         self.data(json.dumps(value, indent=2))
