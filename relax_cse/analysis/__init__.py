@@ -1,1 +1,1 @@
-"""What is known about a program: facts about ops, effects, and equal values."""
+"""What is known about a program: its types, constants, costs, effects and equal values."""

@@ -34,15 +34,6 @@ def named(call: Node) -> Any:
     return next(iter(normal_fields(call).values()), None)
 
 
-def only_moves_unit_axes(permute: Node) -> bool:
-    """Whether a `permute_dims` leaves the elements in their order, as a reshape does."""
-    sizes, order = types.extents(permute.operands[0].ty), named(permute)
-    if sizes is None or order is None:
-        return False
-    others = [axis for axis in order if getattr(sizes[axis], "value", None) != 1]
-    return others == sorted(others)
-
-
 def sliced(call: Node, source: Source = _itself) -> tuple[int, ...] | None:
     """The axes of a `strided_slice`, which are an operand, in their normal spelling."""
     rank = _operand_rank(call, source)

@@ -1,1 +1,1 @@
-"""Holds a library to the model file that it was built from."""
+"""Compares two modules, or a library with its source. Bisects rewrites, and times builds."""

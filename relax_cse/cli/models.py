@@ -3,15 +3,12 @@
 import io
 import sys
 import zipfile
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import tvm
 
-from relax_cse.frontend.loading import File, read
-from relax_cse.frontend.shapes import Shape
+from relax_cse.frontend.loading import File
 from relax_cse.runtime.library import SUFFIXES
 from relax_cse.support.errors import explained
 
@@ -23,13 +20,6 @@ def label(name: str) -> str:
 def opened(name: str) -> File:
     with explained(f"cannot read {label(name)}"):
         return File.of(label(name), sys.stdin.buffer.read() if name == "-" else None)
-
-
-def load(
-    name: str, fixed: Mapping[str, Shape], wanted: str | None, is_strict: bool = True
-) -> tvm.IRModule:
-    """As `relax_cse.load`, but `-` is stdin, and the terminal decides what is printed."""
-    return read(opened(name), fixed, wanted, is_strict)
 
 
 def is_library(name: str) -> bool:

@@ -24,11 +24,6 @@ def in_same_function(one: Node, other: Node) -> bool:
     return one.scope.function is other.scope.function
 
 
-def in_same_body(one: Node, other: Node) -> bool:
-    """Whether the two are in one branch or function body, so that both run or neither does."""
-    return one.scope.body is other.scope.body
-
-
 def outlasts(node: Node, other: Node) -> bool:
     """Whether `other` drops out at the end of a dataflow block, and `node` does not."""
     return other.is_block_local and not node.is_block_local

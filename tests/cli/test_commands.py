@@ -8,13 +8,13 @@ import tvm
 from tvm import relax
 
 import relax_cse
-from relax_cse.cli import catalogue, models
+from relax_cse.cli import catalogue
 from relax_cse.frontend import saving
 from tests.cli.conftest import SAMPLE, TWINS
 
 
 def load(name):
-    return models.load(str(name), {}, None)
+    return relax_cse.load(name)
 
 
 def test_optimize_prints_the_program_to_stdout_and_ends_in_a_plain_table(run):

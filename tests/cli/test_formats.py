@@ -14,7 +14,9 @@ import tvm
 from onnx import TensorProto, helper, numpy_helper
 from tvm import relax
 
+import relax_cse
 from relax_cse.cli import models
+from relax_cse.frontend.loading import read
 from relax_cse.ir import script
 from tests.cli.conftest import TWINS
 from tests.conformance.test_conformance import load as load_case
@@ -24,7 +26,7 @@ IMPORTS = "from typing import TypeVar\nfrom tvm.script import ir as I, relax as 
 
 def load(data, name, shapes=None, wanted=None):
     pathlib.Path(name).write_bytes(data.encode() if isinstance(data, str) else data)
-    return models.load(name, shapes or {}, wanted)
+    return read(models.opened(name), shapes or {}, wanted)
 
 
 def onnx_model(op="Relu", rows="batch"):
@@ -94,7 +96,7 @@ def test_onnx_with_external_data_and_a_fixed_shape(run, refused):
     assert (
         run("optimize", "sub/m.onnx", "--shape", "x.0=2x4", "-o", "out.py", "--check").status == 0
     )
-    main = models.load("out.py", {}, None)["main"]
+    main = relax_cse.load("out.py")["main"]
     product = main.body.blocks[0].bindings[0].value
     assert [*map(int, main.params[0].ty.shape)] == [2, 4]
     np.testing.assert_array_equal(product.args[1].value.numpy().ravel(), np.arange(512))
@@ -131,9 +133,7 @@ def test_a_torch_export_keeps_its_weights(run, refused):
     rows = ({0: torch.export.Dim("rows")},)
     torch.export.save(torch.export.export(layer, (x,), dynamic_shapes=rows), "m.pt2")
     assert run("optimize", "m.pt2", "--shape", "input=2x4", "-o", "out.json").status == 0
-    machine = relax.VirtualMachine(
-        tvm.compile(models.load("out.json", {}, None), "llvm"), tvm.cpu()
-    )
+    machine = relax.VirtualMachine(tvm.compile(relax_cse.load("out.json"), "llvm"), tvm.cpu())
     result = machine["main"](tvm.runtime.tensor(x.numpy())).numpy()
     np.testing.assert_allclose(result, layer(x).detach(), atol=1e-6)
     torch.export.save(torch.export.export(torch.nn.BatchNorm1d(4), (x,)), "training.pt2")
@@ -222,4 +222,4 @@ def test_what_tvmscript_cannot_express_is_still_written_whole(run):
     pathlib.Path("in.json").write_text(tvm.ir.save_json(mod))
     status, _, err = run("optimize", "in.json", "--passes=Normalize", "-o", "out.py")
     assert status == 0 and "holds it as JSON" in err
-    tvm.ir.assert_structural_equal(models.load("out.py", {}, None), mod)
+    tvm.ir.assert_structural_equal(relax_cse.load("out.py"), mod)
