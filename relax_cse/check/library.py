@@ -23,8 +23,8 @@ from relax_cse.frontend.shapes import Shape
 from relax_cse.ir.ffi import collect
 from relax_cse.ir.program import INITIAL_STATE, entry_points
 from relax_cse.runtime import threads
+from relax_cse.runtime.arguments import checked
 from relax_cse.runtime.library import Library, Source, opened
-from relax_cse.runtime.model import checked
 from relax_cse.support.errors import InputError, cause
 from relax_cse.support.isolation import ChildError, isolated
 from relax_cse.support.streams import silence

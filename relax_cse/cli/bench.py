@@ -15,7 +15,8 @@ from relax_cse.check.inputs import UnknownTypeError, generate
 from relax_cse.cli.errors import InputError
 from relax_cse.cli.render.terminal import Terminal
 from relax_cse.runtime import threads
-from relax_cse.runtime.model import Model, checked
+from relax_cse.runtime.arguments import checked
+from relax_cse.runtime.model import Model
 from relax_cse.support.isolation import ChildError, isolated
 from relax_cse.support.tables import table
 

@@ -15,8 +15,8 @@ from relax_cse.cli.errors import BAD_INPUT, DIFFERENT, DONE
 from relax_cse.cli.render.terminal import Terminal
 from relax_cse.frontend.loading import File
 from relax_cse.pipeline import census
+from relax_cse.runtime.arguments import checked
 from relax_cse.runtime.library import Library, opened
-from relax_cse.runtime.model import checked
 from relax_cse.support.errors import explained
 
 Arrays = dict[str, Any] | None

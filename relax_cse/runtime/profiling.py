@@ -17,8 +17,8 @@ from relax_cse.backend.schedule.stages import FLOPS
 from relax_cse.ir.ffi import handle
 from relax_cse.rules.terms import size
 from relax_cse.runtime import threads as pools
+from relax_cse.runtime.arguments import checked, placed
 from relax_cse.runtime.library import opened
-from relax_cse.runtime.model import checked, placed
 from relax_cse.support.tables import as_text, table
 
 # At least. Each launch counts with its fastest, and new threads take a while to find their cores.
