@@ -4,7 +4,8 @@ from relax_cse import _versions  # noqa: F401  (checks TVM before anything relie
 from relax_cse.backend.build import build
 from relax_cse.backend.build_report import BuildReport
 from relax_cse.check.bisection import bisect
-from relax_cse.check.equivalence import Comparison, check_equivalent
+from relax_cse.check.comparison import Comparison
+from relax_cse.check.equivalence import check_equivalent
 from relax_cse.check.library import check_library
 from relax_cse.frontend.loading import load
 from relax_cse.ir.read import MAX_NESTING

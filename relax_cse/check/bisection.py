@@ -9,7 +9,8 @@ from typing import Any
 
 import tvm
 
-from relax_cse.check.equivalence import Comparison, check_equivalent
+from relax_cse.check.comparison import Comparison
+from relax_cse.check.equivalence import check_equivalent
 from relax_cse.pipeline.optimize import optimize
 from relax_cse.rewrite.decisions import Decision
 

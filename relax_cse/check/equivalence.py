@@ -2,48 +2,31 @@
 
 import contextlib
 import dataclasses
-import math
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import Any
 
 import tvm
 from tvm import relax
 from tvm.target import Target
 
-from relax_cse.backend import description
 from relax_cse.backend.build import build, check_module
 from relax_cse.check import chains, evidence, outcomes
 from relax_cse.check.chains import Chain
-from relax_cse.check.inputs import Case, Plan, UnknownTypeError, generate, is_enough, plans, symbols
+from relax_cse.check.comparison import Comparison, finding, summary
+from relax_cse.check.inputs.generation import (
+    Plan,
+    UnknownTypeError,
+    generate,
+    is_enough,
+    plans,
+)
+from relax_cse.check.inputs.given import Inputs, check_numbers, check_sizes, given_cases
 from relax_cse.check.outcomes import Outcome, Tolerance
 from relax_cse.ir.ffi import collect, handle
-from relax_cse.ir.program import INITIAL_STATE, entry_points
-from relax_cse.passes.dead_code import EliminateDeadCode
+from relax_cse.ir.program import entry_points
 from relax_cse.support.arguments import flag
 from relax_cse.support.isolation import ChildError, isolated
-
-Inputs = Sequence[Any] | Mapping[str, Sequence[Any]]
-
-
-@dataclass(frozen=True)
-class Comparison:
-    """The finding of `check_equivalent`. It is true only if the verdict is "equal"."""
-
-    verdict: Literal["equal", "different", "inconclusive", "failed"]
-    explanation: str
-    function: str | None = None  # that the finding concerns
-    inputs: tuple[Any, ...] | None = field(default=None, repr=False, compare=False)
-    unchecked: str = ""  # what could not be compared for want of a reference, and how to get one
-
-    def __bool__(self) -> bool:
-        return self.verdict == "equal"
-
-    def __str__(self) -> str:
-        place = f" in `{self.function}`" if self.function else ""
-        return f"{self.verdict}{place}: {self.explanation}" + (
-            f". {self.unchecked}" if self.unchecked else ""
-        )
 
 
 def check_equivalent(
@@ -110,8 +93,8 @@ class Modules:
 
     def compare(self, inputs: Inputs | None, seed: int, sizes: Mapping[str, int]) -> Comparison:
         names = self._names()
-        given = _given(self.before, names, inputs)
-        _check_sizes(self.before, names, sizes)
+        given = given_cases(self.before, names, inputs)
+        check_sizes(self.before, names, sizes)
         if missing := sorted(names - entry_points(self.after).keys()):
             return Comparison("different", "`after` has no such public function", missing[0])
         doubts = []
@@ -257,65 +240,5 @@ class Modules:
         return finding(plan[-1], "different", found)
 
 
-def finding(call: tuple[str, Case], verdict: Any, explanation: str) -> Comparison:
-    name, case = call
-    flags = f"with the flags {list(case.flags)}, " if case.flags else ""
-    return Comparison(verdict, flags + explanation, name, case.arguments)
-
-
-def summary(plan: Plan, results: Sequence[Outcome], tolerance: Tolerance) -> str:
-    how = "within the tolerance" if tolerance.rtol or tolerance.atol else "bit for bit"
-    calls = sum(result.error is None for result in results)
-    names = ", ".join(f"`{name}`" for name in dict(plan))
-    return f"{how}, in {calls} call{'s' * (calls != 1)} of {names}"
-
-
 class _BuildError(ChildError):
     pass
-
-
-def _given(mod: tvm.IRModule, names: list[str], inputs: Inputs | None) -> dict[str, Case]:
-    if inputs is None:
-        return {}
-    by_name = inputs if isinstance(inputs, Mapping) else {"main" if names[1:] else names[0]: inputs}
-    cases = {}
-    for name, arguments in by_name.items():
-        if name not in names:
-            raise ValueError(f"inputs are for `{name}`, but the public functions are {names}")
-        if not isinstance(arguments, list | tuple):
-            raise TypeError(
-                f"the inputs of `{name}` must be a list, not {type(arguments).__name__}"
-            )
-        if len(arguments) + len(description.state(mod[name])) == len(mod[name].params):
-            arguments = (*arguments, *initial_state(mod, name))
-        if len(arguments) != (count := len(mod[name].params)):
-            raise ValueError(f"`{name}` takes {count} arguments, but inputs has {len(arguments)}")
-        cases[name] = Case(tuple(arguments))
-    return cases
-
-
-def initial_state(mod: tvm.IRModule, name: str) -> list[Any]:
-    if not description.state(mod[name]):
-        return []
-    alone = mod.clone()
-    del alone[name]
-    executable = build(alone, Target("llvm"), optimize=EliminateDeadCode(), schedule=False)
-    return [each.numpy() for each in relax.VirtualMachine(executable, tvm.cpu())[INITIAL_STATE]()]
-
-
-def _check_sizes(mod: tvm.IRModule, names: list[str], sizes: Mapping[str, int]) -> None:
-    if not isinstance(sizes, Mapping) or any(type(n) is not int or n < 0 for n in sizes.values()):
-        raise TypeError(f"sizes must map names to integers from 0 up, not {sizes!r}")
-    known = sorted({str(symbol.name) for name in names for symbol in symbols(mod[name])})
-    if unknown := sorted(sizes.keys() - set(known)):
-        raise ValueError(f"sizes has {unknown}, but the symbolic sizes of parameters are {known}")
-
-
-def check_numbers(**numbers: Any) -> None:
-    for label, number in numbers.items():
-        kinds = int if label == "seed" else int | float
-        if isinstance(number, bool) or not isinstance(number, kinds):
-            kind = "an integer" if label == "seed" else "a number"
-            raise TypeError(f"{label} must be {kind}, not {number!r}")
-        if not 0 <= number < math.inf:
-            raise ValueError(f"{label} must be finite and not negative, not {number!r}")

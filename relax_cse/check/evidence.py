@@ -8,7 +8,7 @@ import numpy as np
 import tvm
 from tvm import relax
 
-from relax_cse.check.inputs import Plan
+from relax_cse.check.inputs.generation import Plan
 from relax_cse.check.outcomes import Opaque, Outcome, Tolerance, is_float
 from relax_cse.ir import ffi
 from relax_cse.ir.ffi import handle, op_name, type_leaves

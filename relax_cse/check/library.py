@@ -12,11 +12,13 @@ import tvm
 from tvm import relax, tirx
 
 from relax_cse.backend import description
-from relax_cse.check import blame, evidence, leeway, outcomes
-from relax_cse.check.equivalence import Comparison, check_numbers, finding, initial_state, summary
-from relax_cse.check.inputs import Case, Plan, UnknownTypeError, is_enough, plans
+from relax_cse.check import evidence, outcomes
+from relax_cse.check.comparison import Comparison, finding, summary
+from relax_cse.check.inputs.generation import Case, Plan, UnknownTypeError, is_enough, plans
+from relax_cse.check.inputs.given import check_numbers, initial_state
 from relax_cse.check.outcomes import Outcome, Tolerance, Words
-from relax_cse.check.references import reference
+from relax_cse.check.sources import blame, leeway
+from relax_cse.check.sources.references import reference
 from relax_cse.frontend import loading
 from relax_cse.frontend.loading import File
 from relax_cse.frontend.shapes import Shape

@@ -11,7 +11,7 @@ import tvm
 
 from relax_cse.backend import description, targets
 from relax_cse.check import peers
-from relax_cse.check.inputs import UnknownTypeError, generate
+from relax_cse.check.inputs.generation import UnknownTypeError, generate
 from relax_cse.cli.errors import InputError
 from relax_cse.cli.render.terminal import Terminal
 from relax_cse.runtime import threads

@@ -8,7 +8,8 @@ import tvm
 from relax_cse.analysis.module import analyse
 from relax_cse.backend import description
 from relax_cse.backend.build import build
-from relax_cse.check.equivalence import Comparison, Modules
+from relax_cse.check.comparison import Comparison
+from relax_cse.check.equivalence import Modules
 from relax_cse.check.library import Check
 from relax_cse.check.outcomes import Tolerance
 from relax_cse.cli.errors import BAD_INPUT, DIFFERENT, DONE

@@ -8,7 +8,7 @@ import tvm
 
 import relax_cse
 from relax_cse import build, check_equivalent
-from relax_cse.check.inputs import generate
+from relax_cse.check.inputs.generation import generate
 from tests.backend.programs import arguments, expression, run
 from tests.support.script import module
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from relax_cse import check_equivalent
-from relax_cse.check.inputs import generate
+from relax_cse.check.inputs.generation import generate
 from tests.support.script import module
 
 PARAMS = """x: R.Tensor((64,), "float32"), i: R.Tensor((64,), "int32"),

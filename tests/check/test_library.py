@@ -10,7 +10,8 @@ import tvm
 
 import relax_cse
 from relax_cse import check_library
-from relax_cse.check import leeway, outcomes
+from relax_cse.check import outcomes
+from relax_cse.check.sources import leeway
 from relax_cse.frontend.onnx import reader  # noqa: F401  (registers the converters)
 from relax_cse.frontend.onnx.registry import CONVERTERS
 from relax_cse.frontend.tensors import arithmetic

@@ -13,7 +13,7 @@ import tvm_ffi
 from tvm import relax, tirx
 
 from relax_cse.analysis.types import extents
-from relax_cse.check.indices import Use, indexed_extents
+from relax_cse.check.inputs.indices import Use, indexed_extents
 from relax_cse.ir import ffi
 from relax_cse.ir.ffi import collect, handle, op_name
 from relax_cse.ir.program import SIZE_RANGES

@@ -10,7 +10,7 @@ from tvm import relax
 from relax_cse.backend.build import build
 from relax_cse.check import outcomes
 from relax_cse.check.outcomes import Tolerance
-from relax_cse.check.references import Reference
+from relax_cse.check.sources.references import Reference
 from relax_cse.frontend import loading, signature
 from relax_cse.frontend.loading import File
 from relax_cse.runtime.library import Library
