@@ -5,26 +5,19 @@ from typing import Any
 
 import tvm
 
-from relax_cse.analysis.module import analyse
-from relax_cse.backend import description
 from relax_cse.backend.build import build
+from relax_cse.check import policy
 from relax_cse.check.comparison import Comparison
-from relax_cse.check.equivalence import Modules
 from relax_cse.check.library import Check
 from relax_cse.check.outcomes import Tolerance
 from relax_cse.cli.errors import BAD_INPUT, DIFFERENT, DONE
 from relax_cse.cli.render.terminal import Terminal
 from relax_cse.frontend.loading import File
-from relax_cse.pipeline import census
-from relax_cse.runtime.arguments import checked
 from relax_cse.runtime.library import Library, opened
 from relax_cse.support.errors import explained
 
 Arrays = dict[str, Any] | None
 Finding = tuple[int, dict[str, Any]]
-
-_FAST_MATH_TOLERANCE = 1e-4
-_TOO_SLOW_UNSCHEDULED = 10**9  # FLOP for each call
 
 
 def modules(
@@ -42,12 +35,7 @@ def compare(
     inputs: Arrays, options: Namespace, first: tvm.IRModule, second: tvm.IRModule
 ) -> Comparison:
     is_loose = getattr(options, "fast_math", False)
-    tolerance = Tolerance.given(options.rtol, options.atol, _FAST_MATH_TOLERANCE * is_loose)
-    given = None
-    if inputs is not None and (name := description.entry(first)) is not None:
-        ports = tuple(description.ports(first[name])[0])
-        given = {name: [value for _, value in checked(ports, inputs)]}
-    return Modules(first, second, tolerance, is_finite=is_loose).compare(given, options.seed, {})
+    return policy.compare(first, second, inputs, options.rtol, options.atol, options.seed, is_loose)
 
 
 def library(
@@ -61,7 +49,7 @@ def library(
     tolerance = Tolerance.given(options.rtol, options.atol)
     check = Check(file, mod, built, tolerance, getattr(options, "fast_math", False))
     with terminal.step("running the library beside its source"), explained("cannot compare"):
-        return _told(check.run(inputs, options.seed, 600.0), terminal)
+        return _told(check.run(inputs, options.seed, policy.TIMEOUT), terminal)
 
 
 def optimised(
@@ -73,11 +61,11 @@ def optimised(
     terminal: Terminal,
     findings: dict[str, Any],
 ) -> int:
-    """An imported model is held to its source too. For a large one, that is the only check."""
-    is_imported, status = file.kind in (".onnx", ".pt2"), DONE
-    if not is_imported or census.cost(analyse(before))[0].flops < _TOO_SLOW_UNSCHEDULED:
+    """Makes the checks that `policy` chooses, until one fails."""
+    status = DONE
+    if policy.compares_modules(file, before):
         status, findings["check"] = modules(before, after, inputs, options, terminal)
-    if is_imported and status == DONE:
+    if policy.compares_with_source(file) and status == DONE:
         with terminal.step("compiling"), explained(f"cannot build {file.name}"):
             built = opened(build(after, optimize=False))
         # A tolerance that was given for the passes would be too tight for another runtime.

@@ -29,7 +29,7 @@ from relax_cse.pipeline.optimize import list_rules
 from relax_cse.pipeline.report import Report, amount
 from relax_cse.runtime.library import Library, opened
 from relax_cse.runtime.model import Model
-from relax_cse.runtime.profiling import profile
+from relax_cse.runtime.profiling import kernel_table, profile
 from relax_cse.support.errors import explained
 from relax_cse.support.files import replacing, write_text
 from relax_cse.support.tables import table
@@ -165,7 +165,7 @@ def _profiled(executable: Any, inputs: Any, options: Namespace, terminal: Termin
     with terminal.step("timing each kernel"), explained("cannot profile"):
         found = profile(executable, inputs)
     terminal.say()
-    terminal.show(found._table())
+    terminal.show(kernel_table(found))
     if options.html:
         write_text(options.html, page.render_profile(Path(options.input).name, found))
         terminal.say(f"Wrote {options.html}")

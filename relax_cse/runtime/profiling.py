@@ -41,22 +41,23 @@ class Profile:
     def seconds(self) -> float:
         return sum(each.seconds for each in self.kernels)
 
-    def _table(self) -> Table:
-        rows = [
-            (
-                each.name,
-                " x ".join(map(str, each.shape)),
-                each.launches,
-                f"{1e3 * each.seconds:.3f}",
-                f"{each.seconds / self.seconds:.1%}",
-                f"{each.flops / each.seconds / 1e9:.1f}",
-            )
-            for each in self.kernels
-        ]
-        return table(("Kernel", "Result", "Launches", "Time (ms)", "Share", "GFLOP/s"), rows)
-
     def __str__(self) -> str:
-        return as_text(self._table())
+        return as_text(kernel_table(self))
+
+
+def kernel_table(found: Profile) -> Table:
+    rows = [
+        (
+            each.name,
+            " x ".join(map(str, each.shape)),
+            each.launches,
+            f"{1e3 * each.seconds:.3f}",
+            f"{each.seconds / found.seconds:.1%}",
+            f"{each.flops / each.seconds / 1e9:.1f}",
+        )
+        for each in found.kernels
+    ]
+    return table(("Kernel", "Result", "Launches", "Time (ms)", "Share", "GFLOP/s"), rows)
 
 
 def profile(

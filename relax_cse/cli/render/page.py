@@ -132,13 +132,13 @@ def _annotate(old: _Pane, new: _Pane, report: Report) -> str:
             old.marks[number] = "gone", ""
     for merge in report.merges:
         if (index := _line_of(old, merge)) is not None:
-            old.marks[index] = "merged", _link_to_twin(merge, new, old)
+            old.marks[index] = "merged", _link_to_earlier(merge, new, old)
     entries = []
     for refusal in report.refusals:
         why, link = f'<em class="why">{_prose(str(refusal))}</em>', escape(refusal.function)
         for pane in new, old:
             if (index := _line_of(pane, refusal)) is not None:
-                pane.marks[index] = "kept", _link_to_twin(refusal, pane, label="twin:") + why
+                pane.marks[index] = "kept", _link_to_earlier(refusal, pane, label="repeats") + why
                 link = pane.link(index, refusal.function)
         entries.append(f"<li>{link}: {_prose(str(refusal))}</li>")
     return f'<h2>Kept</h2><ul class="scrolls">{"".join(entries)}</ul>' if entries else ""
@@ -148,7 +148,7 @@ def _line_of(pane: _Pane, decision: Decision) -> int | None:
     return pane.find(decision.function, decision.variable, decision._handles[0])
 
 
-def _link_to_twin(decision: Decision, *panes: _Pane, label: str = "→") -> str:
+def _link_to_earlier(decision: Decision, *panes: _Pane, label: str = "→") -> str:
     for pane in panes:
         if (index := pane.find(decision.function, decision.twin, decision._handles[1])) is not None:
             return pane.link(index, f"{label} {decision.twin}")
