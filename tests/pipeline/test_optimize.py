@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 import tvm
@@ -178,3 +179,20 @@ def test_a_flag_may_be_a_number_but_no_string(name):
         Optimize(**{name: value})
     with pytest.raises(TypeError, match=f"{name} must be True or False"):
         Optimize(**{name: "false"})
+
+
+def test_collectives_keep_their_number_and_order():
+    before = module("""
+        def main(x: V, y: V):
+            with R.dataflow():
+                a = R.ccl.allreduce(y, "max")
+                b = R.ccl.allreduce(x, "sum")
+                c = R.ccl.allreduce(x, "sum")
+                unused = R.ccl.allgather(x, 2)
+                r = R.add(R.add(c, b), a)
+                R.output(r)
+            return r
+    """)
+    after = Optimize(fast_math=True, fuse=True)(before)
+    old, new = (re.findall(r"R\.ccl\..*", each.script()) for each in (before, after))
+    assert len(old) == 4 and new == old
