@@ -137,7 +137,7 @@ def test_a_torch_export_keeps_its_weights(run, refused):
     result = machine["main"](tvm.runtime.tensor(x.numpy())).numpy()
     np.testing.assert_allclose(result, layer(x).detach(), atol=1e-6)
     torch.export.save(torch.export.export(torch.nn.BatchNorm1d(4), (x,)), "training.pt2")
-    assert "running_mean" in refused("optimize", "training.pt2")
+    assert "running_mean" in run("inspect", "training.pt2").err  # as state
     torch.save(layer.state_dict(), "weights.pt2")
     assert "not written by torch.export.save" in refused("optimize", "weights.pt2")
 
