@@ -13,8 +13,8 @@ from tvm import relax
 from relax_cse.backend.executable import Executable
 from relax_cse.backend.kernels.flops import flops
 from relax_cse.runtime import threads as pools
+from relax_cse.runtime.arguments import checked, placed
 from relax_cse.runtime.library import opened
-from relax_cse.runtime.model import checked, placed
 from relax_cse.support.tables import as_text, table
 
 # At least. Each launch counts with its fastest, and new threads take a while to find their cores.
@@ -37,22 +37,23 @@ class Profile:
     def seconds(self) -> float:
         return sum(each.seconds for each in self.kernels)
 
-    def _table(self) -> Table:
-        rows = [
-            (
-                each.name,
-                " x ".join(map(str, each.shape)),
-                each.launches,
-                f"{1e3 * each.seconds:.3f}",
-                f"{each.seconds / self.seconds:.1%}",
-                f"{each.flops / each.seconds / 1e9:.1f}",
-            )
-            for each in self.kernels
-        ]
-        return table(("Kernel", "Result", "Launches", "Time (ms)", "Share", "GFLOP/s"), rows)
-
     def __str__(self) -> str:
-        return as_text(self._table())
+        return as_text(kernel_table(self))
+
+
+def kernel_table(found: Profile) -> Table:
+    rows = [
+        (
+            each.name,
+            " x ".join(map(str, each.shape)),
+            each.launches,
+            f"{1e3 * each.seconds:.3f}",
+            f"{each.seconds / found.seconds:.1%}",
+            f"{each.flops / each.seconds / 1e9:.1f}",
+        )
+        for each in found.kernels
+    ]
+    return table(("Kernel", "Result", "Launches", "Time (ms)", "Share", "GFLOP/s"), rows)
 
 
 def profile(
