@@ -25,13 +25,14 @@ from relax_cse.ir.program import Program
 from relax_cse.ir.walk import ScopedWalk, in_same_function, in_scope, is_reusable, outlasts
 from relax_cse.ir.write import write
 from relax_cse.ops.reasons import Obstacle, Reason
-from relax_cse.passes.lookalikes import RULE, with_lookalikes
+from relax_cse.passes.lookalikes import with_lookalikes
 from relax_cse.rewrite import decisions
 from relax_cse.rewrite.decisions import Verdict
 from relax_cse.support.arguments import names
 from relax_cse.support.collector import paused_collector
 
 NAME = "relax_cse.EliminateCommonSubexpr"
+RULE = "merge_duplicates"  # what its decisions give as their rule
 
 # Duplicates that stay candidates side by side differ in their types, and there are few in any real
 # program. The bound keeps the cost linear in a contrived one.
@@ -57,29 +58,6 @@ def EliminateCommonSubexpr(
             return _eliminate(Program(mod, sealed=exempted), bool(call_only), exempted)
 
     return tvm.transform.module_pass(transform, opt_level=1, name=NAME)
-
-
-# This is where `Sequential` looks for a pass that another names in `required=`.
-tvm_ffi.register_global_func(f"transform.{NAME}", EliminateCommonSubexpr, override=True)
-
-
-def _eliminate(program: Program, call_only: bool, exempt: frozenset[str]) -> tvm.IRModule:
-    """Unlike a pass of rules, this runs once, and like TVM's it leaves unused bindings in place."""
-    effects = Effects(program, exempt)
-    rewritten, count = {}, 0
-    for name, graph in program.graphs.items():
-        edits = Edits(graph)
-        eliminator = Eliminator(edits, effects, call_only)
-        eliminator.run()
-        if decisions.is_recording():
-            decisions.publish(
-                NAME, name, with_lookalikes(eliminator.verdicts, edits, effects, call_only)
-            )
-        if edits.replacements:
-            rewritten[program.mod.get_global_var(name)] = write(edits)
-            count += len(edits.replacements)
-    decisions.publish_rewrites(count)
-    return program.with_functions(rewritten)
 
 
 class Eliminator:
@@ -118,6 +96,7 @@ class Eliminator:
             self._visit_export(node)
 
     def _nodes(self) -> Iterable[Node]:
+        """The hook for `ShareWork`, which unifies the symbols of each cast as it passes."""
         return self._walk
 
     def _visit_duplicate(self, node: Node, leader: Node) -> None:
@@ -133,10 +112,10 @@ class Eliminator:
         refusals: list[Verdict] = []
         kept = []
         for candidate in candidates:
-            obstacle = self._spoiled(candidate, node)
+            obstacle = self._obstacle_from_here_on(candidate, node)
             if obstacle is None:
                 kept.append(candidate)
-                obstacle = self._unsuited(candidate, node)
+                obstacle = self._obstacle_here_only(candidate, node)
             # The users of `node` were checked against its type, and are not inferred again.
             if obstacle is None and (fit := self._classes.fit(candidate.ty, node.ty)):
                 self._merge(node, candidate, fit)
@@ -148,7 +127,7 @@ class Eliminator:
         # After a recomputation, reusing the original would keep it alive after all.
         self._walk.offer(key, [node] if is_recomputed(node) else [*kept[:_MAX_KEPT], node])
 
-    def _spoiled(self, candidate: Node, node: Node) -> Obstacle | None:
+    def _obstacle_from_here_on(self, candidate: Node, node: Node) -> Obstacle | None:
         """What rules `candidate` out for `node` and for all later duplicates, so that it can go."""
         effects = self._effects
         if node.scope.sealed:
@@ -162,7 +141,7 @@ class Eliminator:
             or effects.operand_written(earlier, node)
         )
 
-    def _unsuited(self, candidate: Node, node: Node) -> Obstacle | None:
+    def _obstacle_here_only(self, candidate: Node, node: Node) -> Obstacle | None:
         """What rules `candidate` out for `node` alone."""
         if is_recomputed(node):
             return Obstacle(Reason.RECOMPUTED, node)
@@ -223,3 +202,26 @@ class Eliminator:
             for operand in node.operands
             if operand.kind is ALIAS and in_same_function(operand, node)
         }
+
+
+def _eliminate(program: Program, call_only: bool, exempt: frozenset[str]) -> tvm.IRModule:
+    """Unlike a pass of rules, this runs once, and like TVM's it leaves unused bindings in place."""
+    effects = Effects(program, exempt)
+    rewritten, count = {}, 0
+    for name, graph in program.graphs.items():
+        edits = Edits(graph)
+        eliminator = Eliminator(edits, effects, call_only)
+        eliminator.run()
+        if decisions.is_recording():
+            decisions.publish(
+                NAME, name, with_lookalikes(eliminator.verdicts, edits, effects, call_only, RULE)
+            )
+        if edits.replacements:
+            rewritten[program.mod.get_global_var(name)] = write(edits)
+            count += len(edits.replacements)
+    decisions.publish_rewrites(count)
+    return program.with_functions(rewritten)
+
+
+# This is where `Sequential` looks for a pass that another names in `required=`.
+tvm_ffi.register_global_func(f"transform.{NAME}", EliminateCommonSubexpr, override=True)

@@ -11,11 +11,9 @@ from relax_cse.ir.graph import CALL
 from relax_cse.ops.reasons import Obstacle, Reason
 from relax_cse.rewrite.decisions import Verdict
 
-RULE = "merge_duplicates"
-
 
 def with_lookalikes(
-    verdicts: list[Verdict], edits: Edits, effects: Effects, call_only: bool
+    verdicts: list[Verdict], edits: Edits, effects: Effects, call_only: bool, rule: str
 ) -> list[Verdict]:
     """`verdicts`, which led to `edits`, and a refusal for each such binding. It changes nothing."""
     if not effects.writes_constants:
@@ -32,5 +30,5 @@ def with_lookalikes(
         if node in edits.replacements:
             values.equate(node, edits.replacements[node])
         elif leader is not node and leader.binding is not None and node in undecided:
-            found.append(Verdict(node, leader, Obstacle(Reason.CONSTANT_WRITTEN, node), RULE))
+            found.append(Verdict(node, leader, Obstacle(Reason.CONSTANT_WRITTEN, node), rule))
     return sorted([*verdicts, *found], key=lambda verdict: verdict.position)

@@ -36,7 +36,7 @@ def ShareWork(*, separate_outputs: bool = True, exempt: Iterable[str] = ()) -> t
 def merge_duplicates(sweep: Sweep) -> None:
     """Binds a duplicate to the earliest equal variable, where that is a gain"""
     for rewriter in sweep.rewriters.values():
-        eliminator = _BoldEliminator(rewriter)
+        eliminator = _CrossBlockEliminator(rewriter)
         eliminator.run()
         for node, earlier, obstacle, _ in eliminator.verdicts:
             if node and obstacle:
@@ -47,8 +47,8 @@ def merge_duplicates(sweep: Sweep) -> None:
 SHARING = Recipe("ShareWork", [merge_duplicates, hoist, anticipate])
 
 
-class _BoldEliminator(Eliminator):
-    """Takes a block's own variables to outlast it, and a symbol for one that it must equal."""
+class _CrossBlockEliminator(Eliminator):
+    """Also merges across dataflow blocks, and across casts whose symbols must be equal."""
 
     def __init__(self, rewriter: Rewriter) -> None:
         reusable = functools.partial(is_reusable_as_output, rewriter.graph, rewriter.edits.mentions)
