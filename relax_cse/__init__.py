@@ -31,7 +31,7 @@ from relax_cse.pipeline.recorder import ReportCollector
 from relax_cse.pipeline.report import Report
 from relax_cse.pipeline.verify import Limits
 from relax_cse.rewrite.decisions import Decision, record_decisions
-from relax_cse.rewrite.driver import PassError
+from relax_cse.rewrite.recipe import PassError
 from relax_cse.rewrite.rule import rule
 from relax_cse.runtime.model import Model
 from relax_cse.runtime.profiling import profile

@@ -26,7 +26,7 @@ from relax_cse.ir.graph import CALL
 from relax_cse.ir.program import Program
 from relax_cse.passes.parallel_matmuls import merge_matmuls
 from relax_cse.pipeline.optimize import Optimize
-from relax_cse.rewrite.driver import Recipe
+from relax_cse.rewrite.recipe import Recipe
 from relax_cse.rewrite.rewriter import Options
 from relax_cse.rewrite.rule import Rule
 from relax_cse.rules import normalisation, weights

@@ -7,7 +7,7 @@ from tvm import relax
 
 from relax_cse.analysis.call_graph import callees_first, name_of
 from relax_cse.ir.program import is_public
-from relax_cse.rewrite.driver import Recipe
+from relax_cse.rewrite.recipe import Recipe
 from relax_cse.rewrite.rewriter import Sweep
 from relax_cse.rewrite.rule import step
 

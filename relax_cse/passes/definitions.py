@@ -16,7 +16,7 @@ from relax_cse.ir.ffi import handle
 from relax_cse.ir.graph import Graph, Node
 from relax_cse.ir.program import is_public
 from relax_cse.ir.write import write
-from relax_cse.rewrite.driver import Recipe
+from relax_cse.rewrite.recipe import Recipe
 from relax_cse.rewrite.rewriter import Sweep
 from relax_cse.rewrite.rule import step
 

@@ -14,7 +14,7 @@ from relax_cse.ir.edits import Rewrite
 from relax_cse.ir.graph import ALIAS, TUPLE, Node
 from relax_cse.ops.reasons import Reason
 from relax_cse.passes.evaluation import Evaluator, Job, evaluate, evaluate_with_tvm, first_failure
-from relax_cse.rewrite.driver import Recipe
+from relax_cse.rewrite.recipe import Recipe
 from relax_cse.rewrite.rewriter import Rewriter, Sweep
 from relax_cse.rewrite.rule import step
 from relax_cse.support.arguments import count

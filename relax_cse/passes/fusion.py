@@ -12,7 +12,8 @@ from relax_cse.analysis import types
 from relax_cse.ir import ffi
 from relax_cse.ir.ffi import handle, items, op_name
 from relax_cse.ops.facts import Work, facts_of, ops_where
-from relax_cse.rewrite.driver import Recipe, Walk
+from relax_cse.rewrite.driver import Matcher
+from relax_cse.rewrite.recipe import Recipe
 from relax_cse.rewrite.rewriter import Sweep
 from relax_cse.rewrite.rule import rule, step
 from relax_cse.rules.terms import Graph, has_shape_of, is_inline_scalar, sole
@@ -55,11 +56,11 @@ def fuse_epilogues(sweep: Sweep) -> None:
         return relax.call_tir(graph.context.kernel(name, kernel), args, call.ty)
 
     for rewriter in sweep.rewriters.values():
-        walk = Walk(rewriter, [fuse_epilogues])
+        matcher = Matcher(rewriter, [fuse_epilogues])
         # Last first, so that each chain is met at its end.
         for node in reversed(rewriter.graph.nodes):
-            if walk.context.draft.users(node) or node not in rewriter.graph.users:
-                walk.visit(node)
+            if matcher.context.draft.users(node) or node not in rewriter.graph.users:
+                matcher.visit(node)
 
 
 FUSION = Recipe("FuseEpilogues", [fuse_epilogues])

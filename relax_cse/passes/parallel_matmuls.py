@@ -8,7 +8,7 @@ import numpy as np
 from tvm import relax
 
 from relax_cse.ir.graph import Node
-from relax_cse.rewrite.driver import Walk
+from relax_cse.rewrite.driver import Matcher
 from relax_cse.rewrite.rewriter import Rewriter, Sweep
 from relax_cse.rewrite.rule import rule, step
 from relax_cse.rules.algebra import with_constant
@@ -36,7 +36,7 @@ class _Merger:
         def merge_matmuls(_: Any, graph: Graph) -> Any:
             return self._slice(graph)
 
-        self._walk = Walk(rewriter, [merge_matmuls])
+        self._matcher = Matcher(rewriter, [merge_matmuls])
 
     def run(self, matmuls: list[Node]) -> None:
         groups: defaultdict[Any, list[Any]] = defaultdict(list)
@@ -48,11 +48,11 @@ class _Merger:
             group.sort(key=lambda member: member[0].position)
             self._members |= {member[0]: (group, at) for at, member in enumerate(group)}
         for node in sorted(self._members, key=lambda node: node.position):
-            self._walk.visit(node)
+            self._matcher.visit(node)
 
     def _member(self, matmul: Node) -> tuple[Node, Any, Any, Any] | None:
         """The last call of a linear layer, its matmul, its weights and any bias."""
-        graph = self._walk.graph
+        graph = self._matcher.graph
         weight = own_weight(graph, matmul.expr.args[1])
         if (
             weight is None

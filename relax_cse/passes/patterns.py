@@ -12,7 +12,7 @@ from relax_cse.passes.branches import join_branches
 from relax_cse.passes.functions import inline_function, prune_signatures
 from relax_cse.passes.parallel_matmuls import merge_matmuls
 from relax_cse.passes.references import drop_aliases
-from relax_cse.rewrite.driver import Recipe
+from relax_cse.rewrite.recipe import Recipe
 from relax_cse.rewrite.rule import Rule, checked, rule
 from relax_cse.rules import (
     activations,

@@ -18,7 +18,7 @@ from relax_cse.ir.walk import in_scope, is_reusable_as_output
 from relax_cse.ops.reasons import Obstacle, Reason
 from relax_cse.passes.cse import Eliminator
 from relax_cse.passes.hoisting import anticipate, hoist
-from relax_cse.rewrite.driver import Recipe
+from relax_cse.rewrite.recipe import Recipe
 from relax_cse.rewrite.rewriter import Rewriter, Sweep
 from relax_cse.rewrite.rule import step
 

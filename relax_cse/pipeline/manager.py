@@ -16,7 +16,7 @@ from relax_cse.pipeline.recorder import Recorder
 from relax_cse.pipeline.report import Report
 from relax_cse.pipeline.verify import Limits, excess, fault
 from relax_cse.rewrite import decisions
-from relax_cse.rewrite.driver import PREFIX, PassError
+from relax_cse.rewrite.recipe import PREFIX, PassError
 from relax_cse.support.arguments import count, names
 from relax_cse.support.collector import paused_collector
 from relax_cse.support.files import write_text

@@ -18,7 +18,7 @@ from relax_cse.pipeline.manager import PassManager, check_names
 from relax_cse.pipeline.recorder import Recorder
 from relax_cse.pipeline.report import Report
 from relax_cse.pipeline.verify import Limits
-from relax_cse.rewrite.driver import PREFIX, Recipe
+from relax_cse.rewrite.recipe import PREFIX, Recipe
 from relax_cse.rewrite.rewriter import Options, limited
 from relax_cse.rewrite.rule import Rule
 from relax_cse.support.arguments import count, names

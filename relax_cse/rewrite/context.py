@@ -17,6 +17,12 @@ from relax_cse.rewrite.rewriter import Rewriter
 
 
 class Context:
+    """The state that `Matcher`, `RuleGraph` and `Replacer` share for one function.
+
+    `Matcher` sets `site`, the binding that is being matched. A rule's queries add to `seen`, and
+    `Replacer` then checks that no write has clobbered any of those before the site.
+    """
+
     def __init__(self, rewriter: Rewriter) -> None:
         self.rewriter = rewriter
         self.effects = rewriter.effects
@@ -24,7 +30,7 @@ class Context:
         self.conditions = Conditions(self.draft, rewriter.effects)
         self.site = rewriter.graph.root
         self.seen: list[Node] = []  # the bindings that this attempt has looked into
-        self.hides_clobbered = False
+        self.hides_clobbered = False  # whether `look_into` withholds clobbered bindings
         self._kernels: dict[Any, tvm.ir.GlobalVar] = {}
 
     def look_into(self, node: Node) -> Any:

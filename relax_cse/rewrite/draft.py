@@ -13,6 +13,11 @@ from relax_cse.rewrite.rule import form
 
 
 class Draft:
+    """A function's graph seen through its pending edits: the current definitions, values and users.
+
+    The graph itself never changes. The edits are written out as Relax when the sweep ends.
+    """
+
     def __init__(self, edits: Edits) -> None:
         self.edits = edits
         self.graph = edits.graph

@@ -8,7 +8,7 @@ nothing may be able to tell that storage is shared in another way.
 import bisect
 import functools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import tvm
 from tvm import relax
@@ -24,11 +24,24 @@ from relax_cse.ops.reasons import Obstacle, Reason
 from relax_cse.rewrite.context import Context
 from relax_cse.rewrite.proposal import Proposal
 
-# The nodes to match next; or the variable that was offered, and the obstacle; or no change.
-Outcome = list[Node] | tuple[Node | None, Obstacle] | None
+
+class Refusal(NamedTuple):
+    """Why a binding may not take what a rule has given."""
+
+    earlier: Node | None  # the variable that was offered, or None for a new expression
+    obstacle: Obstacle
+
+
+# The nodes to match next, if the rewrite was made; or a refusal; or None for no change.
+Outcome = list[Node] | Refusal | None
 
 
 class Replacer:
+    """Checks what a pattern rule has returned, and commits it to the draft or refuses it.
+
+    `_obstacles` lists the checks. An `if` has its own, in `_rebranch`.
+    """
+
     def __init__(self, context: Context) -> None:
         self._context = context
         self._draft = context.draft
@@ -54,7 +67,7 @@ class Replacer:
                 and self._is_worth_a_copy(node, earlier)
             ):
                 return self.replace(node, self._rewriter.copy(earlier.ty, earlier.var))
-            return earlier, obstacle
+            return Refusal(earlier, obstacle)
         if not self._rewriter.admit(node, earlier):
             return None
         return self._commit(node, new)
@@ -194,7 +207,7 @@ class Replacer:
         else:
             raise TypeError("an `if` can only become one of its branches, or an `if` on the two")
         if obstacle:
-            return None, obstacle
+            return Refusal(None, obstacle)
         if not self._rewriter.admit(node):
             return None
         self._draft.edits.rewrites[node] = rewrite

@@ -11,7 +11,7 @@ from relax_cse.backend.graph.generation.writers import Writer
 from relax_cse.backend.kernels.operands import Inexpressible
 from relax_cse.backend.targets import Registers
 from relax_cse.ir.graph import Node
-from relax_cse.rewrite.driver import Walk
+from relax_cse.rewrite.driver import Matcher
 from relax_cse.rewrite.rewriter import Rewriter, Sweep
 from relax_cse.rewrite.rule import Rule, rule, step
 from relax_cse.rules.terms import Graph
@@ -68,12 +68,12 @@ def _replace_heads(
 
     alone: list[Node] = []
     if chains:
-        walk = Walk(
+        matcher = Matcher(
             rewriter,
             [rule(*{node.op or "" for node in chains})(generate), rule(*chosen)(generate)],
         )
         for last in sorted(chains, key=lambda node: node.position):
-            walk.visit(last)
+            matcher.visit(last)
             while alone:
                 chains[alone[-1]] = alone[-1], []
-                walk.visit(alone.pop())
+                matcher.visit(alone.pop())
