@@ -24,7 +24,7 @@ from relax_cse.backend.schedule import sums
 from relax_cse.backend.schedule.scheduling import is_scalar_function, schedule_kernels
 from relax_cse.ir.graph import CALL
 from relax_cse.ir.program import Program
-from relax_cse.passes.parallel_matmuls import merge_matmuls
+from relax_cse.passes.steps.parallel_matmuls import merge_matmuls
 from relax_cse.pipeline.optimize import Optimize
 from relax_cse.rewrite.recipe import Recipe
 from relax_cse.rewrite.rewriter import Options

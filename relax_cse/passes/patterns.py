@@ -1,17 +1,14 @@
 """The passes that are lists of rules."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import tvm
 
-from relax_cse.analysis.types import is_integer_tensor
-from relax_cse.ir.ffi import op_name
-from relax_cse.ops.facts import facts_of, ops_where
-from relax_cse.passes.branches import join_branches
-from relax_cse.passes.functions import inline_function, prune_signatures
-from relax_cse.passes.parallel_matmuls import merge_matmuls
-from relax_cse.passes.references import drop_aliases
+from relax_cse.ops.facts import ops_where
+from relax_cse.passes.steps.branches import join_branches
+from relax_cse.passes.steps.functions import inline_function, prune_signatures
+from relax_cse.passes.steps.parallel_matmuls import merge_matmuls
+from relax_cse.passes.steps.references import drop_aliases
 from relax_cse.rewrite.recipe import Recipe
 from relax_cse.rewrite.rule import Rule, checked, rule
 from relax_cse.rules import (
@@ -28,7 +25,6 @@ from relax_cse.rules import (
     slicing,
     weights,
 )
-from relax_cse.rules.terms import Graph, like
 
 
 def ApplyRules(
@@ -103,22 +99,10 @@ def Simplify(
     return SIMPLIFY.make(exempt, separate_outputs, fast_math)
 
 
-def order_operands(call: Any, graph: Graph) -> Any:
-    """y + x = x + y, if x is defined earlier or y is inline"""
-    facts, args = facts_of(op_name(call)), [*call.args]
-    if facts.mirror != op_name(call) or len(args) != 2:
-        return None
-    first, second = map(graph.context.position, args)
-    if second is None or (first is not None and first <= second):
-        return None
-    is_exact = not facts.mirror_needs_integers or is_integer_tensor(call.ty)
-    return like(call, *args[::-1]) if is_exact or graph.fast_math else None
-
-
 def operand_order() -> Recipe:
     """`declare` may have added to the ops that commute."""
     ops = {*ops_where(lambda facts: facts.mirror)} & {*tvm.ir.Op.list_op_names()}
-    return Recipe("OrderOperands", [rule(*ops)(order_operands)])
+    return Recipe("OrderOperands", [rule(*ops)(algebra.order_operands)])
 
 
 def OrderOperands(*, fast_math: bool = False, exempt: Iterable[str] = ()) -> tvm.transform.Pass:

@@ -5,7 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from relax_cse.analysis.types import is_integer_tensor
 from relax_cse.ir.ffi import items, op_name
+from relax_cse.ops.facts import facts_of
 from relax_cse.rewrite.rule import rule
 from relax_cse.rules.layout import PERMUTE, RESHAPES, keeps_order
 from relax_cse.rules.normalisation import ADD, DIVIDE, MULTIPLY
@@ -205,6 +207,19 @@ def other_reshape(call: Any, graph: Graph) -> Any:
         ):
             return var
     return None
+
+
+# Not in `RULES`: `OrderOperands` makes a rule of it, for the ops that commute at that time.
+def order_operands(call: Any, graph: Graph) -> Any:
+    """y + x = x + y, if x is defined earlier or y is inline"""
+    facts, args = facts_of(op_name(call)), [*call.args]
+    if facts.mirror != op_name(call) or len(args) != 2:
+        return None
+    first, second = map(graph.context.position, args)
+    if second is None or (first is not None and first <= second):
+        return None
+    is_exact = not facts.mirror_needs_integers or is_integer_tensor(call.ty)
+    return like(call, *args[::-1]) if is_exact or graph.fast_math else None
 
 
 RULES = [
