@@ -127,15 +127,15 @@ class _Plan:
         return is_costly and self._rewriter.copying_op(node.ty) is not None
 
     def apply(self, values: dict[Node, Any]) -> None:
-        spoiled: set[Node] = set()
+        unfoldable: set[Node] = set()
         for node, hazards in self.jobs:
-            if not spoiled.isdisjoint(self._found.inputs(node)):
-                spoiled.add(node)
+            if not unfoldable.isdisjoint(self._found.inputs(node)):
+                unfoldable.add(node)
             elif not all(each.is_safe(values[each.operand.definition].numpy()) for each in hazards):
-                spoiled.add(node)
+                unfoldable.add(node)
                 self._notes.add(node.var)
         for node in self._kept:
-            if node not in spoiled and self._rewriter.admit(node):
+            if node not in unfoldable and self._rewriter.admit(node):
                 self._store(node, relax.const(values[node]))
         for node, obstacle in self._found.refusals.items():
             self._rewriter.refuse(node, None, obstacle)
