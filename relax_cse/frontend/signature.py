@@ -78,10 +78,11 @@ def module(
         """Each output has storage of its own, so that a caller may write to it."""
         if not isinstance(value, Tensor):
             return relax.Tuple([*map(expr, value)])
-        if not builder.is_own(value.expr) or handle(value.expr) in returned:
-            value = _copy(value)
-        returned.add(handle(value.expr))
-        return builder.result(value.expr, value.shape)
+        own = builder.original(value.expr)
+        if not builder.is_own(own) or handle(own) in returned:
+            own = _copy(value).expr
+        returned.add(handle(own))
+        return builder.result(own, value.shape)
 
     builder.name = "result"
     values = [value for _, value in outputs]

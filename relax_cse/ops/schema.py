@@ -76,6 +76,7 @@ class Facts:
     may_only_copy: bool = False  # in some cases it just copies, and lowering makes that a view
     may_copy_integers: bool = False  # the same, but only for unsigned integers or booleans
     cancels: bool = False  # a kernel that reads both operands from one buffer gives a constant
+    may_overflow: bool = False  # on integers
     simplifies_only_zero: bool = False  # any other inline float gives the bits of a bound one
 
 

@@ -191,6 +191,7 @@ _mark("relax.", "dequantize ewise_fma outer quantize nn.prelu", broadcasts=False
 _mark("relax.nn.", "layer_norm log_softmax rms_norm softmax", mixes_rows=True)
 _mark("relax.", "permute_dims", spreads=0)
 _mark("relax.", "equal not_equal subtract", cancels=True)
+_mark("relax.", "abs add ewise_fma multiply negative outer square subtract", may_overflow=True)
 _mark("relax.", "full full_like", spreads=1)
 _mark("relax.", "zeros zeros_like", fill=0)
 _mark("relax.", "ones ones_like", fill=1)

@@ -23,9 +23,7 @@ NAME = "relax_cse.FuseEpilogues"
 # Inside a kernel, TVM holds these in a wider type, and so skips a rounding.
 _EMULATED = ("bfloat", "float8", "float6_", "float4")
 # Stored, their results wrap around. Inside a kernel, LLVM assumes that they do not overflow.
-_OVERFLOWING = {
-    f"relax.{op}" for op in "abs add ewise_fma multiply negative outer square subtract".split()
-}
+_OVERFLOWING = ops_where(lambda facts: facts.may_overflow)
 _MAX_CHAIN = 16  # a kernel's compile time grows faster than its length
 _ELEMENTWISE = ops_where(lambda facts: facts.work is Work.ELEMENTWISE)
 _HEADS = ops_where(lambda facts: facts.is_contraction)

@@ -29,7 +29,8 @@ class Recipe(NamedTuple):
         self, exempt: Iterable[str] = (), separate_outputs: bool = True, fast_math: bool = False
     ) -> tvm.transform.Pass:
         exempted = arguments.names("exempt", exempt)
-        return self.under(Options(exempted, bool(separate_outputs), bool(fast_math)))
+        are_separate = arguments.truth("separate_outputs", separate_outputs)
+        return self.under(Options(exempted, are_separate, arguments.truth("fast_math", fast_math)))
 
     def under(self, options: Options) -> tvm.transform.Pass:
         def transform(mod: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:

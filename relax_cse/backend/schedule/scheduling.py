@@ -3,6 +3,7 @@
 import math
 
 import tvm
+import tvm_ffi
 from tvm import s_tir, tirx
 from tvm.target import Target
 
@@ -49,7 +50,7 @@ def schedule_kernel(kernel: tirx.PrimFunc, target: Target, enabled: bool) -> _Sc
     if is_gpu:
         scheduled = with_safe_launches(scheduled)
     elif not (is_ours or rules):
-        scheduled = _skipped_if_empty(scheduled)
+        scheduled = _skipped_if_empty(_without_scopes(scheduled))
     return scheduled.with_attr("tirx.is_scheduled", True) if rules else scheduled, rules, note
 
 
@@ -57,6 +58,12 @@ def is_scalar_function(kernel: tirx.PrimFunc) -> bool:
     """One that the host runs on numbers alone, such as a check of sizes, is no kernel."""
     is_on_host = bool(kernel.attrs.get("tirx.is_host_func"))
     return is_on_host and all(isinstance(each.ty, tvm.ir.PrimType) for each in kernel.params)
+
+
+def _without_scopes(kernel: tirx.PrimFunc) -> tirx.PrimFunc:
+    """TVM marks hand-written kernels with a pragma that it then warns of as unknown."""
+    rule = tirx.AttrStmt, lambda each: each.body if each.attr_key == "pragma_scope" else each
+    return kernel.with_body(tvm_ffi.structural_map(kernel.body, rule))
 
 
 def _skipped_if_empty(kernel: tirx.PrimFunc) -> tirx.PrimFunc:

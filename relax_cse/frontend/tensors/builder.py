@@ -160,6 +160,15 @@ class Builder:
         _, call = self._made.get(handle(value), (None, None))
         return op_name(call) not in (None, "", "relax.memory.view") if call is not None else False
 
+    def original(self, value: Any) -> Any:
+        """What `value` is a view of, if that only has its sizes in another order of terms."""
+        _, call = self._made.get(handle(value), (None, None))
+        if op_name(call) != "relax.memory.view" or (old := call.args[0].ty.shape) is None:
+            return value
+        new = value.ty.shape
+        is_same = [*map(self.read, old.values)] == [*map(self.read, new.values)]
+        return call.args[0] if is_same and ffi.variables(old) == ffi.variables(new) else value
+
     def borrow(self, make: Callable[[], Any]) -> Any:
         """Run code that emits through TVM's builder, and keep what it emits."""
         self.tvm._begin_binding_block()

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from tvm import relax
+from tvm import relax, te
 
 from relax_cse.frontend.tensors import broadcasting, layout, sizes
 from relax_cse.frontend.tensors.arithmetic import isnan, not_equal, reinterpret, where
@@ -124,6 +124,18 @@ def scatter(x: Tensor, indices: Sequence[Tensor], updates: Tensor, how: str = "u
     if how in ("max", "min") and x.is_float:  # which drop a NaN
         result = where(scatter(isnan(x), indices, isnan(updates), "max"), np.nan, result)
     return result
+
+
+def put(x: Tensor, axis: int, places: Tensor, updates: Tensor) -> Tensor:
+    """As `scatter`, of whole slices along any axis. It copies `x` once, as a cache needs."""
+    unwritten = layout.full([x.shape[axis]], -1, "int64")
+    sources = scatter(unwritten, [places], layout.iota(places.size))
+
+    def element(at: Any, old: Any, new: Any, table: Any) -> Any:
+        source = table(at[axis])
+        return te.if_then_else(source < 0, old(*at), new(*replaced(at, axis, source)))
+
+    return compute("put", x.shape, element, x, updates, sources)
 
 
 def flat_nonzero(mask: Tensor) -> Tensor:

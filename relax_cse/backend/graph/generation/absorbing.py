@@ -6,6 +6,8 @@ import heapq
 from collections.abc import Callable
 from typing import Any
 
+from tvm import relax
+
 from relax_cse.analysis import types
 from relax_cse.analysis.cost import size_in_bytes
 from relax_cse.backend.graph.generation.inlining import inlined
@@ -29,7 +31,7 @@ from relax_cse.rules.slicing import SLICE, part_of
 from relax_cse.rules.terms import ELEMENTWISE, Graph, equal, order
 
 _LAYOUTS = {PERMUTE, *RESHAPES}
-_KERNEL = "relax.call_tir"
+_KERNEL, _VIEW = "relax.call_tir", "relax.memory.view"
 _MAX_DEPTH = 12  # of elementwise ops before a kernel
 _MAX_EPILOGUE = 24
 
@@ -38,7 +40,7 @@ def read(graph: Graph, expr: Any, depth: int = 0) -> Any:
     """Through the ops that only move elements, and `depth` elementwise ones."""
     plain = Strided.of(expr, graph.shape(expr))
     computing = (*ELEMENTWISE, _KERNEL) if depth else ()
-    call = graph.producer(expr, *_LAYOUTS, BROADCAST, SLICE, *computing)
+    call = graph.producer(expr, *_LAYOUTS, _VIEW, BROADCAST, SLICE, *computing)
     try:
         if op_name(call) == _KERNEL:
             return inlined(graph, call)
@@ -72,6 +74,10 @@ def _forward(graph: Graph, call: Any) -> Callable[[Strided], Strided]:
     op, shape = op_name(call), graph.shape(call)
     if op == PERMUTE:
         return lambda x: x.permuted(order(graph, call))
+    if op == _VIEW and any(type(each.ty) is not relax.TupleType for each in call.args[3:]):
+        raise Inexpressible  # it has an offset
+    if op == _VIEW and graph.dtype(call) != graph.dtype(call.args[0]):
+        raise Inexpressible
     if op != SLICE:
         return lambda x: x.broadcast(shape) if op == BROADCAST else x.reshaped(shape)
     if (part := part_of(graph, call)) is None:

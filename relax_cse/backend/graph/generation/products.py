@@ -9,7 +9,7 @@ from relax_cse.backend.kernels.tile import integers_in_word
 from relax_cse.backend.targets import Registers
 from relax_cse.rewrite.rule import Rule, rule
 from relax_cse.rules.algebra import SUBTRACT
-from relax_cse.rules.terms import Graph, are_ones, const, has_shape_of, like
+from relax_cse.rules.terms import Graph, are_ones, const, has_shape_of, like, scalar
 from relax_cse.rules.weights import MATMUL
 
 _NARROW = {"float16", "bfloat16"}
@@ -27,6 +27,14 @@ def widen_matmul(call: Any, graph: Graph) -> Any:
     return _cast(
         relax.op.matmul(*(_cast(x, graph.dtype(x), "float32") for x in call.args)), "float32", dtype
     )
+
+
+@rule("relax.power")
+def multiply_out(call: Any, graph: Graph) -> Any:
+    """power(x, 3) = x * x * x, which TVM would ask for on stderr"""
+    x, exponent = call.args
+    is_cube = graph.dtype(call) == "float32" and scalar(graph, exponent) == 3
+    return x * x * x if is_cube and has_shape_of(graph, x, call) else None
 
 
 def rules(registers: Registers) -> list[Rule]:
@@ -51,7 +59,7 @@ def rules(registers: Registers) -> list[Rule]:
             result += relax.op.sum(relax.op.astype(a, "int32"), -1, True) * const(z, "int32")
         return result if y is None else result - y * const(weights.sum(0), "int32")
 
-    return [widen_matmul, *[multiply_bytes] * bool(registers.dot_product)]
+    return [widen_matmul, multiply_out, *[multiply_bytes] * bool(registers.dot_product)]
 
 
 def is_for_dot_products(graph: Graph, call: Any, registers: Registers) -> bool:

@@ -97,6 +97,9 @@ def _index_put(x: Tensor, indices: Indices, updates: Tensor, accumulate: bool) -
     result_order = _result_order(places, first, len(shape))
     updates = layout.squeeze(updates, *range(updates.ndim - len(shape)))
     updates = layout.broadcast_to(updates, [shape[axis] for axis in result_order])
+    is_slices = len(places) == 1 and places[0].ndim == 1 and order[0] != 0
+    if is_slices and not accumulate and 0 not in (*x.shape, *updates.shape):
+        return indexing.put(x, order[0], places[0], updates)
     how = "add" if accumulate else "update"
     written = indexing.scatter(rows, places, layout.unpermute(updates, result_order), how)
     return layout.unpermute(written, order)
