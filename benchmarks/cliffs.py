@@ -43,7 +43,12 @@ CASES: dict[str, tuple[Any, ...]] = {
     "batched matmul": (torch.matmul, [96, "37", 19], [96, 19, 23]),
     "attention": (functional.scaled_dot_product_attention, *[[1, 5, "333", 40]] * 3),
     "concat of 64": (lambda *parts: torch.cat(parts, 1), *[[1, 8, 37, 37]] * 64),
-    "concat, last axis": (lambda *parts: torch.cat(parts, 1), ["997", 67], ["997", 3], ["997", 131]),
+    "concat, last axis": (
+        lambda *parts: torch.cat(parts, 1),
+        ["997", 67],
+        ["997", 3],
+        ["997", 131],
+    ),
     "softmax, first axis": (lambda x: x.softmax(0), [1001, 257]),
     "softmax, short rows": (lambda x: x.softmax(1), ["20011", 5]),
     "layer norm": (nn.LayerNorm(1023), ["257", 1023]),

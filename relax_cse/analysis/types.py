@@ -1,6 +1,7 @@
 """Questions about Relax types."""
 
 import functools
+import math
 from collections.abc import Callable
 from itertools import repeat
 from typing import Any
@@ -71,6 +72,16 @@ def have_equal_shapes(left: Any, right: Any) -> bool:
     if sizes is None or others is None or len(sizes) != len(others):
         return False
     return all(map(are_equal_sizes, sizes, others))
+
+
+def only_reshapes(view: Any) -> bool:
+    """Whether a call of `memory.view` provably gives just the elements of its operand."""
+    old, new = extents(view.args[0].ty), extents(view.ty)
+    has_offset = any(type(each.ty) is not relax.TupleType for each in view.args[3:])
+    if old is None or new is None or has_offset or dtype_of(view.ty) != dtype_of(view.args[0].ty):
+        return False
+    one = tvm.tirx.IntImm("int64", 1)
+    return are_equal_sizes(math.prod(old, start=one), math.prod(new, start=one))
 
 
 def can_stand_for(offered: Any, wanted: Any) -> bool:

@@ -17,7 +17,13 @@ from relax_cse.analysis.module import analyse
 from relax_cse.backend import description, fallbacks, targets
 from relax_cse.backend.build_report import BuildReport, failure
 from relax_cse.backend.graph import closures, kernel_fusion, memory, narrow, workarounds
-from relax_cse.backend.graph.generation import attention_op, channels_last, choosing, products
+from relax_cse.backend.graph.generation import (
+    attention_op,
+    channels_last,
+    choosing,
+    products,
+    streaming,
+)
 from relax_cse.backend.graph.generation.raising import raising
 from relax_cse.backend.graph.transposes import absorb_transposes
 from relax_cse.backend.schedule import sums
@@ -124,8 +130,9 @@ class Lowering:
 
     def _generated(self, mod: tvm.IRModule) -> tvm.IRModule:
         self.before_generating, given = self._optimized, mod
-        for each in choosing.steps(targets.registers(self._target)):
-            mod = _rules("GenerateKernels", each)(mod)
+        registers = targets.registers(self._target)
+        for rules in *([each] for each in choosing.steps(registers)), streaming.rules(registers):
+            mod = _rules("GenerateKernels", *rules)(mod)
         if mod.same_as(given):
             self.before_generating = None
         return mod

@@ -77,6 +77,8 @@ class Liveness:
                 return True
         if node.op == "relax.reshape":  # one that cannot be compiled is checked when it runs
             return any(types.extents(each.ty) is None for each in (node, node.operands[0]))
+        if node.op == "relax.memory.view" and types.only_reshapes(node.expr):
+            return False
         if node.kind is not CALL or self._effects.calls.is_plain(node.op):
             return (facts := lookup(node.op)) is not None and facts.asserts
         _, (name, function, kernel), args, _ = self._effects.calls.invocation(node)

@@ -13,7 +13,7 @@ from relax_cse.backend.schedule.fences import opaque
 from relax_cse.rules.terms import Size
 
 Row = Callable[[Index, Index], Any]  # from the start of a vector and a lane to an element
-_WAYS = 4  # vectors of partial results, which do not wait on one another
+WAYS = 4  # vectors of partial results, which do not wait on one another
 
 
 def normalise(
@@ -52,7 +52,7 @@ def softmax(code: Code, rows: Size, length: Size, x: Operand, output: Output) ->
 
 
 def total(code: Code, length: Size, row: Row, combine: Any = tirx.Add, start: float = 0.0) -> Any:
-    lanes, width = code.lanes, _WAYS * code.lanes
+    lanes, width = code.lanes, WAYS * code.lanes
     partial = code.scratch(width)
 
     def add(way: int, at: Index) -> None:
@@ -64,7 +64,7 @@ def total(code: Code, length: Size, row: Row, combine: Any = tirx.Add, start: fl
     with code.each_lane(width) as lane:
         code.store(partial, lane, ZERO + start)
     with code.loop(length // width) as step:
-        for way in range(_WAYS):
+        for way in range(WAYS):
             add(way, step * width + way * lanes)
     with code.loop(length % width // lanes) as step:
         add(0, length // width * width + step * lanes)

@@ -6,8 +6,6 @@ import heapq
 from collections.abc import Callable
 from typing import Any
 
-from tvm import relax
-
 from relax_cse.analysis import types
 from relax_cse.analysis.cost import size_in_bytes
 from relax_cse.backend.graph.generation.inlining import inlined
@@ -74,9 +72,7 @@ def _forward(graph: Graph, call: Any) -> Callable[[Strided], Strided]:
     op, shape = op_name(call), graph.shape(call)
     if op == PERMUTE:
         return lambda x: x.permuted(order(graph, call))
-    if op == _VIEW and any(type(each.ty) is not relax.TupleType for each in call.args[3:]):
-        raise Inexpressible  # it has an offset
-    if op == _VIEW and graph.dtype(call) != graph.dtype(call.args[0]):
+    if op == _VIEW and not types.only_reshapes(call):
         raise Inexpressible
     if op != SLICE:
         return lambda x: x.broadcast(shape) if op == BROADCAST else x.reshaped(shape)

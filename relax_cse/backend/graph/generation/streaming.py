@@ -1,0 +1,67 @@
+"""Puts generated kernels in the place of the concatenations and sums that schedules do badly."""
+
+from collections.abc import Callable
+from typing import Any
+
+from tvm import relax
+
+from relax_cse.backend.graph.generation.absorbing import read
+from relax_cse.backend.graph.generation.site import is_plain
+from relax_cse.backend.kernels import streams
+from relax_cse.backend.kernels.code import Code
+from relax_cse.backend.kernels.operands import Inexpressible, mapped, product
+from relax_cse.backend.targets import Registers
+from relax_cse.ir.ffi import op_name
+from relax_cse.rewrite.rule import Rule, rule
+from relax_cse.rules.terms import Graph, equal, own_axes
+
+_FEW = 4  # operands, which a fused kernel can choose among for each element
+_SHORT = 512  # terms. The schedules do well on shorter sums, and fuse more with them.
+_DEPTH = 3  # of elementwise ops before a sum
+
+
+def rules(registers: Registers) -> list[Rule]:
+    def generated(name: str, call: Any, graph: Graph, write: Callable[[Code], None]) -> Any:
+        try:
+            write(code := Code(registers, call.ty))
+        except Inexpressible:
+            return None
+        kernel, arguments = code.finish(name)
+        return relax.call_tir(graph.context.kernel(name, kernel), arguments, call.ty)
+
+    @rule("relax.concat")
+    def generate_concat(call: Any, graph: Graph) -> Any:
+        given, shape = graph.fields(call.args[0]), graph.shape(call)
+        if call.attrs.axis is None or not all(is_plain(x.ty) for x in (call, *given)):
+            return None
+        axis = int(call.attrs.axis) % len(shape)
+        if len(given) <= _FEW and (len(given) == 1 or axis == len(shape) - 1):
+            return None
+        outer, inner = product(shape[:axis]), product(shape[axis + 1 :])
+
+        def write(code: Code) -> None:
+            pairs = ((graph.shape(x)[axis], read(graph, x)) for x in given)
+            streams.concat(
+                code, outer, inner, [(n, x.reshaped([outer, n, inner])) for n, x in pairs]
+            )
+
+        return generated("concat", call, graph, write)
+
+    @rule("relax.sum", "relax.mean")
+    def generate_sum(call: Any, graph: Graph) -> Any:
+        shape, over = graph.shape(x := call.args[0]), sorted(own_axes(graph, call) or ())
+        if not is_plain(x.ty) or not over or over != [*range(over[0], over[-1] + 1)]:
+            return None
+        parts = shape[: over[0]], shape[over[0] : over[-1] + 1], shape[over[-1] + 1 :]
+        outer, length, inner = sizes = [*map(product, parts)]
+        if type(length) is int and length <= _SHORT:
+            return None
+
+        def write(code: Code) -> None:
+            axes = sizes[:2] if equal(inner, 1) else sizes
+            terms = mapped(read(graph, x, _DEPTH), lambda each: each.reshaped(axes))
+            streams.total(code, outer, length, inner, terms, op_name(call) == "relax.mean")
+
+        return generated("sum", call, graph, write)
+
+    return [generate_concat, generate_sum]
