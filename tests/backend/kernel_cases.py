@@ -163,8 +163,27 @@ class Case:
         tensor = functional.layer_norm(x[1], last[1:], a[1], b[1])
         return op.nn.layer_norm(x[0], a[0], b[0], -1), tensor, sizes
 
+    def concat(self):
+        sizes = [self.size(SIZES[:-2]) for _ in range(self.random.randint(1, 4))]
+        axis = self.random.randrange(len(sizes))
+        lengths = [self.size() for _ in range(self.random.choice([2, 3, 7]))]
+        parts = [self.tensor([*sizes[:axis], n, *sizes[axis + 1 :]], True) for n in lengths]
+        exprs, tensors = zip(*parts, strict=True)
+        sizes[axis] = None
+        return op.concat(exprs, axis), torch.cat(tensors, axis), sizes
+
+    def reduction(self):
+        sizes = [self.size([1, 3, 17, 300][: self.random.randint(2, 4)]) for _ in range(2)]
+        sizes.insert(axis := self.random.randrange(3), self.size([5, 600, 5003]))
+        x, over = self.tensor(sizes), [*range(axis, self.random.randint(axis + 1, 3))]
+        pairs = [(op.mean, torch.mean), (op.max, torch.amax), (op.min, torch.amin)]
+        ours, theirs = self.random.choice([*pairs, (op.sum, torch.sum)])
+        kept = [(1, 1) if at in over else n for at, n in enumerate(sizes)]
+        return ours(op.abs(x[0]), over, True), theirs(x[1].abs(), over, True), kept
+
 
 KINDS = [Case.matmul, Case.convolution, Case.attention, Case.rows, Case.convolution]
+KINDS += [Case.concat, Case.reduction]
 
 
 def check(seed):

@@ -31,6 +31,12 @@ def most(a: Index, b: Index) -> Index:
     return max(a, b) if type(a) is type(b) is int else tirx.max(_expr(a), _expr(b))
 
 
+def choice(condition: Any, a: Index, b: Index) -> Index:
+    if type(condition) is bool or (type(a) is type(b) is int and a == b):
+        return b if condition is False else a
+    return tirx.Select(condition, _expr(a), _expr(b))
+
+
 def parts(total: Index, part: Index) -> Index:
     """How many it takes to cover `total`."""
     return (total + (part - 1)) // part

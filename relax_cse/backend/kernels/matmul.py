@@ -14,7 +14,7 @@ from tvm import tirx
 
 from relax_cse.analysis import types
 from relax_cse.analysis.cost import nominal
-from relax_cse.backend.kernels.code import Code, Index, most, parts, share
+from relax_cse.backend.kernels.code import Code, Index, choice, most, parts, share
 from relax_cse.backend.kernels.operands import (
     COUNT,
     Apply,
@@ -34,6 +34,7 @@ from relax_cse.rules.terms import Size, equal
 
 _PANEL_BYTES = 24 << 10  # of a first cache of 32 KiB or more
 _MAX_ROWS, _MAX_COLUMNS = 144, 256  # of a block, whose operands then fit a second of 512 KiB
+_LEAD = 16  # steps, by which a prefetch runs ahead of a stream
 _THREADS = 2, 4, 8  # for each of which the tasks should come out even
 
 
@@ -98,7 +99,10 @@ def matmul(
     rows_each = code.let(parts(parts(sizes.rows, most(down, 1)), tile.height) * tile.height)
     unit = code.lanes * _period(right) or 1  # so that each stretch starts a vector of `right`
     longest = max(_PANEL_BYTES // (4 * tile.width) // unit, 1) * unit
-    stretches = parts(sizes.depth, longest)
+    stretches, lead = parts(sizes.depth, longest), sizes.depth
+    if isinstance(right, Packed):  # one tile of rows uses each weight once, so they stream past
+        is_thin = sizes.rows <= tile.height
+        stretches, lead = choice(is_thin, 1, stretches), choice(is_thin, _LEAD, lead)
     depth_each = code.let(parts(parts(sizes.depth, most(stretches, 1)), unit) * unit)
     is_one_stretch = equal(stretches, 1)
 
@@ -122,7 +126,7 @@ def matmul(
                 number = (0 if right.is_shared else batch * panels) + first_panel + panel
                 buffer = code.buffer(right.tensor)
                 base = code.let((number * sizes.depth + start) * tile.width)
-                ahead = _prefetcher(code, buffer, base + sizes.depth * tile.width, tile)
+                ahead = _prefetcher(code, buffer, base + code.let(lead) * tile.width, tile)
             else:
                 buffer, base = copy, 0
                 span = _Span(start, depth, code.let((first_panel + panel) * tile.width))
@@ -256,8 +260,8 @@ def _block(
     for_left = left.cycles if isinstance(left, Gathered) else 0.1
     for_right = 0.15 if isinstance(right, Packed) else 1 if _period(right) else copy_cycles(right)
 
-    def cycles(choice: tuple[int, int]) -> float:
-        height, each = choice
+    def cycles(block: tuple[int, int]) -> float:
+        height, each = block
         tasks, width = batch * parts(rows, height) * parts(panels, each), each * tile.width
         one = (
             min(height, rows) * (width / (2 * tile.width / tile.vectors) + for_left)

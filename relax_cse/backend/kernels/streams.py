@@ -1,8 +1,9 @@
-"""Kernels whose time goes into moving their operands: concatenations and long sums."""
+"""Kernels whose time goes into moving their operands: concatenations and long reductions."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 from tvm import tirx
 
 from relax_cse.backend.kernels import rows
@@ -56,7 +57,7 @@ def total(code: Code, outer: Size, length: Size, inner: Size, x: Operand, is_mea
         return (value / count if is_mean else value).astype("float32")
 
     if equal(inner, 1):
-        _row_sums(code, outer, length, x, finished)
+        _of_rows(code, outer, length, x, finished)
         return
     groups = parts(inner, _COLUMNS)
     with code.tasks(outer * groups, code.flops // 4) as task:
@@ -78,16 +79,33 @@ def total(code: Code, outer: Size, length: Size, inner: Size, x: Operand, is_mea
             code.store(code.buffer(None), row * inner + first + column, finished(long[column]))
 
 
-def _row_sums(code: Code, outer: Size, length: Size, x: Operand, finished: Any) -> None:
+def extreme(code: Code, outer: Size, length: Size, x: Operand, is_max: bool) -> None:
+    """Over the second of two axes. As TVM's, it starts from the furthest finite number."""
+    code.flops, furthest = outer * length, float(np.finfo("float32").max)
+    combine, start = (tirx.max, -furthest) if is_max else (tirx.min, furthest)
+    _of_rows(code, outer, length, x, lambda value: value, combine, start)
+
+
+def _of_rows(
+    code: Code,
+    outer: Size,
+    length: Size,
+    x: Operand,
+    finished: Callable[[Any], Any],
+    combine: Any = tirx.Add,
+    start: float = 0.0,
+) -> None:
     chunks = parts(length, each := _TERMS * rows.WAYS * code.lanes)
     partial = code.scratch(most(outer * chunks, 1))
     with code.tasks(outer * chunks, code.flops // 4) as task:
-        own, start = fixed(code, x, task // chunks), code.let(task % chunks * each)
-        count = code.let(share(length, each, start))
-        found = rows.total(code, count, lambda at, lane: load(code, own, start + at, lane))
+        own, first = fixed(code, x, task // chunks), code.let(task % chunks * each)
+        count = code.let(share(length, each, first))
+        found = rows.total(
+            code, count, lambda at, i: load(code, own, first + at, i), combine, start
+        )
         code.store(partial, task, found)
     with code.loop(outer) as row:
-        code.store(whole := code.scratch(1, "float64"), 0, tirx.const(0, "float64"))
+        code.store(whole := code.scratch(1, "float64"), 0, tirx.const(start, "float64"))
         with code.loop(chunks) as chunk:
-            code.store(whole, 0, whole[0] + partial[row * chunks + chunk].astype("float64"))
-        code.store(code.buffer(None), row, finished(whole[0]))
+            code.store(whole, 0, combine(whole[0], partial[row * chunks + chunk].astype("float64")))
+        code.store(code.buffer(None), row, finished(whole[0]).astype("float32"))

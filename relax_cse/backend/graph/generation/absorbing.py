@@ -34,19 +34,18 @@ _MAX_DEPTH = 12  # of elementwise ops before a kernel
 _MAX_EPILOGUE = 24
 
 
-def read(graph: Graph, expr: Any, depth: int = 0) -> Any:
-    """Through the ops that only move elements, and `depth` elementwise ones."""
+def read(graph: Graph, expr: Any, depth: int = 0, ops: Any = (*ELEMENTWISE, _KERNEL)) -> Any:
+    """Through the ops that only move elements, and `depth` of `ops`."""
     plain = Strided.of(expr, graph.shape(expr))
-    computing = (*ELEMENTWISE, _KERNEL) if depth else ()
-    call = graph.producer(expr, *_LAYOUTS, _VIEW, BROADCAST, SLICE, *computing)
+    call = graph.producer(expr, *_LAYOUTS, _VIEW, BROADCAST, SLICE, *(ops if depth else ()))
     try:
         if op_name(call) == _KERNEL:
             return inlined(graph, call)
         if call is None or types.extents(call.args[0].ty) is None:
             return plain
         if op_name(call) not in ELEMENTWISE:
-            return mapped(read(graph, call.args[0], depth), _forward(graph, call))
-        return _applied(graph, call, lambda arg: read(graph, arg, depth - 1))
+            return mapped(read(graph, call.args[0], depth, ops), _forward(graph, call))
+        return _applied(graph, call, lambda arg: read(graph, arg, depth - 1, ops))
     except Inexpressible:
         return plain
 
@@ -142,12 +141,19 @@ def output(graph: Graph, head: Node, chain: list[Node], start: Operand = None) -
         function, args = scalar_function(call) or (None, [])
         shape = graph.shape(call)
         operands = (
-            values[handle(x)] if handle(x) in values else back(read(graph, x).broadcast(shape))
+            values[handle(x)] if handle(x) in values else mapped(_side(graph, x, shape), back)
             for x in args
         )
         values[handle(node.var)] = Apply(function, tuple(operands))  # type: ignore[arg-type]
     last = [head, *chain][-1].var
     return Output(values[handle(last)], back(Strided.of(None, graph.shape(last))))
+
+
+def _side(graph: Graph, expr: Any, shape: list[Any]) -> Any:
+    """An operand of an epilogue. To scale a row again costs less than a launch to do it once."""
+    is_row = sum(not equal(n, 1) for n in graph.shape(expr)) <= 1 < len(shape)
+    found = read(graph, expr, 2 * is_row, ("relax.multiply", "relax.astype"))
+    return mapped(found, lambda x: x.broadcast(shape))
 
 
 def _inverse(graph: Graph, call: Any) -> Callable[[Strided], Strided]:

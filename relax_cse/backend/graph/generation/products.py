@@ -77,10 +77,11 @@ def _suits(weights: tuple[int, ...], result: list[Any]) -> bool:
     return is_matrix and weights[0] % 4 == 0 and weights[0] <= _DEEPEST
 
 
-def _bytes(graph: Graph, expr: Any) -> tuple[Any, Any] | None:
+def _bytes(graph: Graph, expr: Any, is_centred: bool = True) -> tuple[Any, Any] | None:
     """`expr` as a tensor of bytes, less any zero point."""
     zero = None
-    if graph.dtype(expr) == "int32" and (difference := graph.producer(expr, SUBTRACT)) is not None:
+    may_subtract = is_centred and graph.dtype(expr) == "int32"
+    if may_subtract and (difference := graph.producer(expr, SUBTRACT)) is not None:
         expr, zero = difference.args
         if not has_shape_of(graph, expr, difference):
             return None
@@ -92,6 +93,7 @@ def _bytes(graph: Graph, expr: Any) -> tuple[Any, Any] | None:
 def _weights(graph: Graph, expr: Any) -> Any:
     """A constant in which no column spans more than a byte does."""
     stored, zero = _bytes(graph, expr) or (expr, None)
+    zero = None if zero is None else (_bytes(graph, zero, False) or [zero])[0]
     values, zeros = graph.constant(stored), 0 if zero is None else graph.constant(zero)
     if values is None or zeros is None or values.dtype.kind not in "iu" or not values.size:
         return None

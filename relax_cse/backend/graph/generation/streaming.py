@@ -1,4 +1,4 @@
-"""Puts generated kernels in the place of the concatenations and sums that schedules do badly."""
+"""Generates kernels for the concatenations and reductions that schedules do badly."""
 
 from collections.abc import Callable
 from typing import Any
@@ -17,6 +17,7 @@ from relax_cse.rules.terms import Graph, equal, own_axes
 
 _FEW = 4  # operands, which a fused kernel can choose among for each element
 _SHORT = 512  # terms. The schedules do well on shorter sums, and fuse more with them.
+_EXTREMES = "relax.max", "relax.min"
 _DEPTH = 3  # of elementwise ops before a sum
 
 
@@ -47,21 +48,25 @@ def rules(registers: Registers) -> list[Rule]:
 
         return generated("concat", call, graph, write)
 
-    @rule("relax.sum", "relax.mean")
-    def generate_sum(call: Any, graph: Graph) -> Any:
+    @rule("relax.sum", "relax.mean", *_EXTREMES)
+    def generate_reduction(call: Any, graph: Graph) -> Any:
         shape, over = graph.shape(x := call.args[0]), sorted(own_axes(graph, call) or ())
         if not is_plain(x.ty) or not over or over != [*range(over[0], over[-1] + 1)]:
             return None
         parts = shape[: over[0]], shape[over[0] : over[-1] + 1], shape[over[-1] + 1 :]
         outer, length, inner = sizes = [*map(product, parts)]
-        if type(length) is int and length <= _SHORT:
+        op, is_short = op_name(call), type(length) is int and length <= _SHORT
+        if is_short or (op in _EXTREMES and not equal(inner, 1)):
             return None
 
         def write(code: Code) -> None:
             axes = sizes[:2] if equal(inner, 1) else sizes
             terms = mapped(read(graph, x, _DEPTH), lambda each: each.reshaped(axes))
-            streams.total(code, outer, length, inner, terms, op_name(call) == "relax.mean")
+            if op in _EXTREMES:
+                streams.extreme(code, outer, length, terms, op == "relax.max")
+            else:
+                streams.total(code, outer, length, inner, terms, op == "relax.mean")
 
-        return generated("sum", call, graph, write)
+        return generated("reduction", call, graph, write)
 
-    return [generate_concat, generate_sum]
+    return [generate_concat, generate_reduction]

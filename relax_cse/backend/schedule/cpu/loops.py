@@ -17,7 +17,7 @@ _WORTH_THREADS = 1 << 17
 _TASKS = 256
 _FEW_TASKS = 8
 _SOFTMAX_MAXIMUM = re.compile(r"T_softmax_maxelem\d*$")
-_VECTOR_DTYPES = {"float32", "float64", "int32", "int64"}
+_VECTOR_DTYPES = {"float32", "float64", "int8", "uint8", "int32", "int64"}
 # TVM marks these as vectorisable, and then has no code for a vector of them.
 SCALAR_ONLY = {"tirx.cosh", "tirx.sinh"}
 

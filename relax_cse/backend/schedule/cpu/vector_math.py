@@ -1,4 +1,4 @@
-"""`exp`, `erf` and `tanh` for float32, in arithmetic that vector units have.
+"""`exp`, `erf`, `tanh` and `round` for float32, in arithmetic that vector units have.
 
 LLVM calls the C library for these one element at a time. TVM's `fast_exp` and its kin do not, but
 they clamp their results and lose NaNs. These keep all special values, and are within 3 units in the
@@ -107,6 +107,13 @@ def _sigmoid(x: Any) -> Any:
     return 1.0 / (1.0 + _let(-x, _exp))
 
 
+def _round(x: Any) -> Any:
+    """Exactly, with ties to even. TVM makes no vector of its own."""
+    whole = opaque(tirx.abs(x) + 2.0**23, 1) - 2.0**23
+    bits = tirx.reinterpret("int32", whole) | tirx.reinterpret("int32", x) >> 31 << 31
+    return tirx.Select(tirx.abs(x) < 2.0**23, tirx.reinterpret("float32", bits), x)
+
+
 def _odd(x: Any, limit: float, near: Sequence[float], far: Any) -> Any:
     """An odd function that is `far` beyond `limit`. A NaN takes the polynomial, and stays one."""
     signed = far * tirx.Select(x < 0.0, _float(-1), _float(1))
@@ -136,4 +143,10 @@ def _float(value: float) -> Any:
     return tirx.const(float(value), "float32")
 
 
-_FUNCTIONS = {"tirx.exp": _exp, "tirx.erf": _erf, "tirx.tanh": _tanh, "tirx.sigmoid": _sigmoid}
+_FUNCTIONS = {
+    "tirx.exp": _exp,
+    "tirx.erf": _erf,
+    "tirx.tanh": _tanh,
+    "tirx.sigmoid": _sigmoid,
+    "tirx.nearbyint": _round,
+}

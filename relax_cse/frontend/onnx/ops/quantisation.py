@@ -3,10 +3,11 @@
 from typing import Any
 
 import numpy as np
+from tvm import relax
 
 from relax_cse.frontend.onnx.ops.windows import conv
 from relax_cse.frontend.onnx.registry import MICROSOFT, converts, dtype_name
-from relax_cse.frontend.tensors import layout, reductions
+from relax_cse.frontend.tensors import layout
 from relax_cse.frontend.tensors.arithmetic import (
     clip,
     maximum,
@@ -16,7 +17,7 @@ from relax_cse.frontend.tensors.arithmetic import (
     wide,
 )
 from relax_cse.frontend.tensors.layers import linear, matmul
-from relax_cse.frontend.tensors.tensor import Tensor, compute, constant, equal, held
+from relax_cse.frontend.tensors.tensor import Tensor, compute, constant, emit, equal, held
 from relax_cse.support.errors import Refusal
 
 
@@ -87,9 +88,8 @@ def _dequantize(
 
 @converts("DynamicQuantizeLinear")
 def _dynamic_quantize(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """ONNX's own definition divides by zero if `x` is all zeros."""
-    low = minimum(reductions.amin(x, range(x.ndim)), 0)
-    high = maximum(reductions.amax(x, range(x.ndim)), 0)
+    """ONNX's own definition divides by zero if `x` is all zeros, and says nothing of NaNs."""
+    low, high = minimum(emit(relax.op.min(x.expr)), 0), maximum(emit(relax.op.max(x.expr)), 0)
     scale = where(equal(low, high), 1, (high - low) / 255)
     zero = _saturated(-low / scale, None, "uint8")
     return _saturated(x / scale, zero, "uint8"), scale, zero
