@@ -100,6 +100,22 @@ def test_a_cast_through_a_narrow_float_rounds(dtype):
     np.testing.assert_array_equal(run(build(mod), [x])[0], want[::-1])
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float8_e4m3fn"])
+def test_functions_of_a_widened_narrow_float(dtype):
+    a = np.linspace(-2, 2, 64).astype(dtype).reshape(8, 8)
+    x, wide = a.astype("float32"), 'R.astype(a, "float32")'
+    wanted = {
+        f"R.exp({wide})": np.exp(x),
+        f"R.round({wide})": np.round(x),
+        f"R.power({wide}, R.const(3.0))": x**3,
+        f"R.tanh(R.matmul(b, b) + {wide})": np.tanh(x @ x + x),
+        f"R.sum(R.sigmoid({wide}), 1)": (1 / (1 + np.exp(-x))).sum(1),
+    }
+    built = build(expression(f"({', '.join(wanted)})", f"8 8 {dtype}", "8 8"))
+    for got, want in zip(run(built, [a, x]), wanted.values(), strict=False):
+        np.testing.assert_allclose(got, want, rtol=1e-5, atol=1e-5)
+
+
 @pytest.mark.parametrize("dtype", ["int32", "uint32", "int64", "uint64"])
 def test_integers_wrap_around(dtype):
     a, b = np.full(8, np.iinfo(dtype).max, dtype), np.full(8, 3, dtype)

@@ -6,6 +6,7 @@ last place.
 """
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,7 +16,9 @@ import tvm_ffi
 from tvm import tirx
 
 from relax_cse.backend.schedule.fences import opaque
-from relax_cse.ir.ffi import op_name
+from relax_cse.ir.ffi import collect, op_name
+
+_EMULATED = re.compile(r"bfloat16|float[468]_")
 
 
 def with_vector_math(kernel: tirx.PrimFunc) -> tirx.PrimFunc:
@@ -28,13 +31,21 @@ def expanded(part: Any) -> Any:
 
 def _expand(call: Any) -> Any:
     name = op_name(call)
-    if (name in _FUNCTIONS or name == "tirx.pow") and str(call.ty.dtype) == "float32":
-        if name != "tirx.pow":
-            return _let(call.args[0], _FUNCTIONS[name])
-        base, power = call.args
-        if isinstance(power, tirx.FloatImm) and power.value in (2, 3):
-            return _let(base, lambda x: x * x if power.value == 2 else x * x * x)
+    is_known = (name in _FUNCTIONS or name == "tirx.pow") and str(call.ty.dtype) == "float32"
+    if not is_known or _has_emulated_floats(call):
+        return call
+    if name != "tirx.pow":
+        return _let(call.args[0], _FUNCTIONS[name])
+    base, power = call.args
+    if isinstance(power, tirx.FloatImm) and power.value in (2, 3):
+        return _let(base, lambda x: x * x if power.value == 2 else x * x * x)
     return call
+
+
+def _has_emulated_floats(call: Any) -> bool:
+    """TVM does not lower those in the value of a `Let`, and then takes their bits for integers."""
+    leaves = collect(call, tvm.ir.TensorLoad, tvm.ir.Call, tirx.Cast, tirx.FloatImm, tvm.ir.Var)
+    return any(_EMULATED.match(str(getattr(each.ty, "dtype", ""))) for each in leaves)
 
 
 def _fit(
