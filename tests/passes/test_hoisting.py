@@ -33,7 +33,7 @@ STAYS = {
     "it is recomputed on purpose": ("a_cp = R.exp(x); a = R.sin(a_cp)", EXP),
     "types may name it": tuple(f"e = R.shape_of(v); a = R.reshape({t}, e)" for t in "xy"),
     "its check would come before a print": (
-        'R.print(x); a = R.memory.view(x, R.shape([2, 2]), "float32")',
+        'R.print(x); a = R.memory.view(u, R.shape([2, 2]), "float32")',
     ),
     "it names an alias in the branch": ("e = x; a = R.exp(e)", EXP),
     "its branches do": (f"e = x\n{INNER}", INNER.replace("(e)", "(x)")),
