@@ -94,8 +94,12 @@ class Case:
         result = op.matmul(a[0], b[0]) * relax.const(scale), a[1] @ b[1] * scale
         return *result, [*batch, rows, columns]
 
-    def convolution(self):
-        rank, pick = self.random.choice([1, 2, 2, 2, 3]), self.random.choice
+    def winograd(self):
+        return self.convolution(is_winograd=True)
+
+    def convolution(self, is_winograd=False):
+        pick = self.random.choice
+        rank = 2 if is_winograd else pick([1, 2, 2, 2, 3])
         plain, depthwise = (1, pick(SIZES), pick(SIZES)), (pick(SIZES), 1, 1)
         grouped = pick([2, 4]), pick([1, 3, 8]), pick([2, 5, 16])
         groups, inputs, outputs = pick([plain, grouped, depthwise])
@@ -103,7 +107,10 @@ class Case:
             [pick(choices) for _ in range(rank)]
             for choices in ([1, 3, 3, 2, 5], [1, 1, 2, 3], [1, 1, 2], [0, 1, 3], [0, 1, 2])
         )
-        if self.random.random() < 0.25:
+        if is_winograd:
+            groups, inputs, outputs = 1, pick([32, 37, 64]), pick([32, 43, 272])
+            taps, strides, dilations = [3, 3], [1, 1], [1, 1]
+        elif self.random.random() < 0.25:
             taps, strides, before, after = [1] * rank, [1] * rank, [0] * rank, [0] * rank
         elif self.random.random() < 0.3:
             taps, strides, dilations = [3] * rank, [1] * rank, [1] * rank
@@ -182,7 +189,7 @@ class Case:
         return ours(op.abs(x[0]), over, True), theirs(x[1].abs(), over, True), kept
 
 
-KINDS = [Case.matmul, Case.convolution, Case.attention, Case.rows, Case.convolution]
+KINDS = [Case.matmul, Case.convolution, Case.attention, Case.rows, Case.convolution, Case.winograd]
 KINDS += [Case.concat, Case.reduction]
 
 
@@ -196,7 +203,8 @@ def check(seed):
                 expr, tensor = case.finished(expr, tensor, sizes)
             result = case.builder.emit_output(expr)
         case.builder.emit_func_output(result, case.params)
-    with mock.patch.object(targets, "registers", lambda _: REGISTERS[seed % len(REGISTERS)]):
+    registers = REGISTERS[seed // len(KINDS) % len(REGISTERS)]
+    with mock.patch.object(targets, "registers", lambda _: registers):
         built = build(case.builder.get())
     np.testing.assert_allclose(run(built, case.arrays)[0], tensor.numpy(), rtol=2e-5, atol=2e-5)
     return {rule for kernel in built.report.kernels for rule in kernel.rules}

@@ -93,7 +93,7 @@ def matmul(
     """The axes are (batch, row, depth), (batch, depth, column) and (batch, row, column)."""
     dtype = types.dtype_of(right.tensor.ty) if isinstance(right, Packed) else "float32"
     tile, code.flops = Tile.of(code, sizes.columns, dtype), 2 * math.prod(sizes)
-    most_rows, panels_each = _block(sizes, tile, left, right)
+    most_rows, panels_each = block(sizes, tile, left, right, _MAX_ROWS)
     panels, pitch = parts(sizes.columns, tile.width), panels_each * tile.width
     down, across = parts(sizes.rows, most_rows), parts(panels, panels_each)
     rows_each = code.let(parts(parts(sizes.rows, most(down, 1)), tile.height) * tile.height)
@@ -110,8 +110,8 @@ def matmul(
         batch, place = code.let(task // (down * across)), task % (down * across)
         # Each thread gets tasks that follow one another, and so a part of the larger operand.
         is_tall = nominal(sizes.rows) > nominal(sizes.columns)
-        block, group = _divmod(place, across) if is_tall else _divmod(place, down)[::-1]
-        top, first_panel = code.let(block * rows_each), code.let(group * panels_each)
+        band, group = _divmod(place, across) if is_tall else _divmod(place, down)[::-1]
+        top, first_panel = code.let(band * rows_each), code.let(group * panels_each)
         rows = code.let(share(sizes.rows, rows_each, top))
         own_panels = code.let(share(panels, panels_each, first_panel))
         sums = code.scratch(most_rows * pitch, dtype)
@@ -126,7 +126,7 @@ def matmul(
                 number = (0 if right.is_shared else batch * panels) + first_panel + panel
                 buffer = code.buffer(right.tensor)
                 base = code.let((number * sizes.depth + start) * tile.width)
-                ahead = _prefetcher(code, buffer, base + code.let(lead) * tile.width, tile)
+                ahead = prefetcher(code, buffer, base + code.let(lead) * tile.width, tile)
             else:
                 buffer, base = copy, 0
                 span = _Span(start, depth, code.let((first_panel + panel) * tile.width))
@@ -239,7 +239,7 @@ def _turn(code: Code, panel: Any, right: Operand, columns: Size, width: int, spa
             code.across(span.depth // period, functools.partial(scatter, place))
 
 
-def _prefetcher(code: Code, buffer: Any, base: Index, tile: Tile) -> Callable[[Index], None]:
+def prefetcher(code: Code, buffer: Any, base: Index, tile: Tile) -> Callable[[Index], None]:
     """Brings the next panel to the second cache. To ask for one that is not there does no harm."""
 
     def ahead(k: Index) -> None:
@@ -250,8 +250,8 @@ def _prefetcher(code: Code, buffer: Any, base: Index, tile: Tile) -> Callable[[I
     return ahead
 
 
-def _block(
-    sizes: Sizes, tile: Tile, left: Strided | Gathered, right: Operand | Packed
+def block(
+    sizes: Sizes, tile: Tile, left: Strided | Gathered, right: Operand | Packed, max_rows: int
 ) -> tuple[int, int]:
     """The rows and the panels of a task, for which the slowest thread is soonest done."""
     batch, rows, _, columns = (max(nominal(each), 1) for each in sizes)
@@ -260,8 +260,8 @@ def _block(
     for_left = left.cycles if isinstance(left, Gathered) else 0.1
     for_right = 0.15 if isinstance(right, Packed) else 1 if _period(right) else copy_cycles(right)
 
-    def cycles(block: tuple[int, int]) -> float:
-        height, each = block
+    def cycles(shape: tuple[int, int]) -> float:
+        height, each = shape
         tasks, width = batch * parts(rows, height) * parts(panels, each), each * tile.width
         one = (
             min(height, rows) * (width / (2 * tile.width / tile.vectors) + for_left)
@@ -269,7 +269,7 @@ def _block(
         )
         return float(sum(parts(tasks, count) * one * count / count**0.5 for count in _THREADS))
 
-    fewest = parts(rows, _MAX_ROWS)
+    fewest = parts(rows, max_rows)
     downs = range(fewest, fewest + 8) if type(sizes.rows) is int else [fewest]
     heights = {parts(parts(rows, down), tile.height) * tile.height for down in downs}
     counts = range(1, min(panels, _MAX_COLUMNS // tile.width) + 1)

@@ -1,5 +1,6 @@
 """One call that is to become a kernel, with the calls that follow it and the weights it reads."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -71,10 +72,16 @@ class Site:
             self._packed[key] = known, relax.const(tensor)  # which keeps the handle valid
         return matmul.Packed(self._packed[key][1], not batch)
 
-    def adjacent(self, view: Strided, shape: list[int]) -> Strided:
-        """If it is a constant, it is stored in the order in which it is read."""
+    def derived(self, view: Strided, shape: list[int], change: Callable[[Any], Any]) -> Any:
+        """If it is a finite constant, `change` of it, stored in the order in which it is read."""
         known = self._array(view, [run for axis in view.axes for run in axis])
-        return view if known is None else Strided.of(const(known.reshape(shape), "float32"), shape)
+        if known is None or not np.isfinite(known).all():
+            return None
+        key = handle(self.graph.context.tensor(view.tensor)), view.offset, *view.axes, change
+        if key not in self._packed:
+            self._packed[key] = known, const(change(known.reshape(shape)), "float32")
+        new = self._packed[key][1]
+        return Strided.of(new, self.graph.shape(new))
 
     def _array(self, view: Strided, runs: list[Run]) -> Any:
         """Of a constant, with an axis for each of `runs`."""

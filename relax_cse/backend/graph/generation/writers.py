@@ -5,12 +5,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from tvm import tirx
 
 from relax_cse.backend.graph.generation import products
 from relax_cse.backend.graph.generation.absorbing import read, read_lazily
 from relax_cse.backend.graph.generation.site import Site, is_plain
-from relax_cse.backend.kernels import attention, convolution, matmul, rows, thin
+from relax_cse.backend.kernels import attention, convolution, matmul, rows, thin, winograd
 from relax_cse.backend.kernels.convolution import Window
 from relax_cse.backend.kernels.operands import Apply, Strided, mapped, product
 from relax_cse.backend.kernels.tile import integers_in_word
@@ -115,7 +116,7 @@ def _convolution(site: Site) -> str:
         image = image.reshaped([images, *(each.length for each in windows), groups])
         output = site.output([images, *(each.count for each in windows), groups])
         weights = weights.reshaped([math.prod(taps), groups])
-        weights = site.adjacent(weights, [math.prod(taps), groups])
+        weights = site.derived(weights, [math.prod(taps), groups], np.asarray) or weights
         convolution.depthwise(code, images, windows, groups, image, weights, output)
         return "depthwise convolution"
     count = product(site.shape[:-1])
@@ -123,6 +124,13 @@ def _convolution(site: Site) -> str:
     image = image.reshaped([images, *lengths, groups, inputs]).permuted(
         [rank + 1, *range(rank + 1), rank + 2]
     )
+    if groups == 1 and winograd.pays(windows, inputs, outputs):
+        spread = site.derived(weights, [9, inputs, outputs], winograd.transformed)
+        if spread is not None:
+            packed = site.weights(spread, matmul.Sizes(winograd.PLACES, count, inputs, outputs))
+            output = site.output(site.shape)
+            winograd.convolution(code, images, windows, (inputs, outputs), image, packed, output)
+            return "Winograd convolution"
     left: Any = convolution.windows_of(image, windows, inputs)
     if all(each[2:] == (1, 1, 1, 0, 0) for each in windows) and equal(image.stride(-1), 1):
         left = matmul.rows_of(image.reshaped([groups, count, inputs]), inputs)

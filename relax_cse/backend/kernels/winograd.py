@@ -1,0 +1,131 @@
+"""A 3 x 3 convolution as 16 matmuls: Winograd's F(2, 3) along both axes.
+
+A square of 2 x 2 results then takes 16 products instead of 36. Larger squares save more, but lose
+digits, and would spread a NaN to results whose windows do not hold it.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from relax_cse.backend.kernels import matmul
+from relax_cse.backend.kernels.code import Code, Index, most, parts, share
+from relax_cse.backend.kernels.convolution import Window, unravelled, windows_of
+from relax_cse.backend.kernels.operands import Operand, Output
+from relax_cse.backend.kernels.tile import Tile
+from relax_cse.rules.terms import Size
+
+PLACES = 16
+_MAX_SQUARES = 56  # of a task
+_CHANNELS = range(32, 1025)  # with fewer the transforms cost more than they save
+
+
+def pays(windows: Sequence[Window], inputs: int, outputs: int) -> bool:
+    is_plain = [(each.taps, each.stride, each.dilation) for each in windows] == [(3, 1, 1)] * 2
+    # On a tiny image, the time goes to reading the weights, of which there are now more.
+    is_wide = all(type(each.count) is not int or each.count >= 7 for each in windows)
+    return is_plain and is_wide and inputs in _CHANNELS and outputs >= _CHANNELS.start
+
+
+def transformed(weights: Any) -> Any:
+    """From (tap, input, output) to (place, input, output)."""
+    one = np.array([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]])
+    return np.tensordot(np.kron(one, one), weights, 1).astype("float32")
+
+
+def _spread(a: Any, b: Any, c: Any, d: Any) -> list[Any]:
+    return [a - c, b + c, c - b, b - d]
+
+
+def _gather(a: Any, b: Any, c: Any, d: Any) -> list[Any]:
+    return [a + b + c, b - c - d]
+
+
+def _along_both(code: Code, transform: Callable[..., list[Any]], square: list[Any]) -> list[Any]:
+    rows = [[*map(code.let, transform(*square[at : at + 4]))] for at in range(0, PLACES, 4)]
+    columns = [transform(*column) for column in zip(*rows, strict=True)]
+    return [value for row in zip(*columns, strict=True) for value in row]
+
+
+def convolution(
+    code: Code,
+    images: Size,
+    windows: Sequence[Window],
+    channels: tuple[int, int],
+    image: Operand,
+    weights: matmul.Packed,
+    output: Output,
+) -> None:
+    """The axes are (image, row, column, channel). For `image`, a group of one comes first."""
+    (inputs, outputs), counts = channels, [parts(each.count, 2) for each in windows]
+    patches = [
+        each._replace(count=count, taps=4, stride=2, after=1)
+        for each, count in zip(windows, counts, strict=True)
+    ]
+    left, tile = windows_of(image, patches, inputs), Tile.of(code, outputs)
+    sizes = matmul.Sizes(1, images * math.prod(counts), inputs, outputs)
+    most_rows, panels_each = matmul.block(
+        sizes, tile, left._replace(cycles=1), weights, _MAX_SQUARES
+    )
+    panels, pitch = parts(outputs, tile.width), panels_each * tile.width
+    down, across = parts(sizes.rows, most_rows), parts(panels, panels_each)
+    rows_each = code.let(parts(parts(sizes.rows, most(down, 1)), tile.height) * tile.height)
+    # Strides that are a power of two would compete for the same lines of the cache.
+    line = parts(inputs, 32) * 32 + 16
+    given, made = (parts(most_rows * each, 32) * 32 + 16 for each in (line, pitch))
+    code.flops = 18 * images * math.prod(each.count for each in windows) * inputs * outputs
+
+    with code.tasks(down * across, code.flops // 16) as task:
+        group, block = unravelled(code, task, [down])
+        top, first_panel = code.let(block * rows_each), code.let(group * panels_each)
+        rows = code.let(share(sizes.rows, rows_each, top))
+        values, sums = code.scratch(PLACES * given), code.scratch(PLACES * made)
+        patch = code.scratch(PLACES * inputs + code.lanes)
+        code.clear(patch, code.lanes, PLACES * inputs)  # stale bits could be denormal, and so slow
+        with code.loop(rows) as row:
+            left.fill(code, patch, 0, 0, code.let(top + row))
+            with code.loop(parts(inputs, code.lanes)) as vector:
+                at = vector * code.lanes
+                square = [code.let(patch[code.vector(n * inputs + at)]) for n in range(PLACES)]
+                for n, value in enumerate(_along_both(code, _spread, square)):
+                    code.store(values, code.vector(n * given + row * line + at), value)
+
+        packed, own_panels = code.buffer(weights.tensor), share(panels, panels_each, first_panel)
+        with code.loop(PLACES) as place, code.loop(code.let(own_panels)) as panel:
+            base = code.let((place * panels + first_panel + panel) * inputs * tile.width)
+            corner = code.let(place * made + panel * tile.width)
+            tile.multiply(
+                code,
+                rows,
+                inputs,
+                lambda row: lambda k: values[place * given + row * line + k],
+                lambda k, column: packed[code.vector(base + k * tile.width + column)],
+                lambda row, column, total: code.store(
+                    sums, code.vector(corner + row * pitch + column), total
+                ),
+                matmul.prefetcher(code, packed, base + inputs * tile.width, tile),
+            )
+
+        first, results = code.let(first_panel * tile.width), code.scratch(4 * pitch)
+        count = code.let(share(outputs, pitch, first))
+        with code.loop(rows) as row:
+            with code.loop(parts(count, code.lanes)) as vector:
+                at = vector * code.lanes
+                square = [
+                    code.let(sums[code.vector(n * made + row * pitch + at)]) for n in range(PLACES)
+                ]
+                for n, value in enumerate(_along_both(code, _gather, square)):
+                    code.store(results, code.vector(n * pitch + at), value)
+            number, y, x = unravelled(code, top + row, counts)
+            with (
+                code.loop(share(windows[0].count, 2, 2 * y)) as i,
+                code.loop(share(windows[1].count, 2, 2 * x)) as j,
+            ):
+
+                def result(at: Index, lane: Index) -> Any:
+                    return results[(2 * i + j) * pitch + at + lane]
+
+                pixel = number, 2 * y + i, 2 * x + j
+                output.write(code, pixel, first, count, result, math.gcd(outputs, pitch))
