@@ -81,7 +81,11 @@ class Lowering:
     def _stages(self) -> dict[str, list[Any]]:
         is_gpu = targets.is_gpu(self._target)
         is_generated = self._generates
-        scans = [workarounds.wide_scan, *[workarounds.scan_of_columns] * is_gpu]
+        scans = [
+            workarounds.wide_scan,
+            workarounds.wide_sort,
+            *[workarounds.scan_of_columns] * is_gpu,
+        ]
         legalizers = sums.LEGALIZERS | workarounds.LEGALIZERS
         return {
             "raise kernels": [self._raised] * (not self._is_ours),

@@ -109,11 +109,30 @@ def test_functions_of_a_widened_narrow_float(dtype):
         f"R.round({wide})": np.round(x),
         f"R.power({wide}, R.const(3.0))": x**3,
         f"R.tanh(R.matmul(b, b) + {wide})": np.tanh(x @ x + x),
+        "R.argmax(a, 1)": x.argmax(1),
+        "R.isnan(a)": np.isnan(x),
         f"R.sum(R.sigmoid({wide}), 1)": (1 / (1 + np.exp(-x))).sum(1),
     }
     built = build(expression(f"({', '.join(wanted)})", f"8 8 {dtype}", "8 8"))
     for got, want in zip(run(built, [a, x]), wanted.values(), strict=False):
         np.testing.assert_allclose(got, want, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float8_e5m2", "float16", "int8", "uint32"])
+def test_sorting(dtype):
+    a = np.int32([[3, -2, 7, -5, 0], [-1, 6, -4, 2, -7]]).astype(dtype)
+    x = a.astype("float64")
+    order, values = np.argsort(x), np.sort(x)
+    wanted = {
+        "R.sort(a)": values,
+        "R.argsort(a)": order,
+        "R.topk(a, 2)[0]": values[:, :2:-1],
+        "R.topk(a, 2)[1]": order[:, :2:-1],
+        "R.median(a, 1)[0]": values[:, 2],
+    }
+    built = build(expression(f"({', '.join(wanted)})", f"2 5 {dtype}"))
+    for got, want in zip(run(built, [a]), wanted.values(), strict=False):
+        np.testing.assert_array_equal(got.astype("float64"), want)
 
 
 @pytest.mark.parametrize("dtype", ["int32", "uint32", "int64", "uint64"])

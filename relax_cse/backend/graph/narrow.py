@@ -29,6 +29,9 @@ def legalizers(others: Mapping[str, Legalizer]) -> dict[str, Legalizer]:
     def legalize(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
         if _may_spoil_nan(call):
             return builder.call_te(_to_bfloat16, call.args[0], primfunc_name_hint="cast")
+        if _asks_about_bfloat16(call):
+            wide = [builder.emit(relax.op.astype(call.args[0], "float32"))]
+            return relax.Call(call.op, wide, call.attrs)
         if not any(_is_float8(each.ty) for each in (call, *call.args)) or isinstance(
             call.ty, relax.TupleType
         ):
@@ -47,6 +50,12 @@ def legalizers(others: Mapping[str, Legalizer]) -> dict[str, Legalizer]:
     )
     own = [name for name in names if not name.endswith("quantize") and _has_legalizer(name)]
     return {**others} | dict.fromkeys(own, legalize)
+
+
+def _asks_about_bfloat16(call: relax.Call) -> bool:
+    """As `isnan` and `argmax` do, which TVM cannot lower."""
+    is_query = call.op.name != "relax.astype" and "float" not in dtype_of(call.ty)
+    return is_query and [dtype_of(each.ty) for each in call.args] == ["bfloat16"]
 
 
 def _may_spoil_nan(call: relax.Call) -> bool:

@@ -54,6 +54,21 @@ def wide_scan(call: Any, graph: Graph) -> Any:
     )
 
 
+@rule("relax.sort", "relax.argsort", "relax.topk", "relax.median")
+def wide_sort(call: Any, graph: Graph) -> Any:
+    """sort(x) = astype(sort(astype(x, wider))), for the dtypes that TVM cannot sort
+
+    It refuses most integers, and orders the bits of a bfloat16 or a float8 as another float's.
+    """
+    dtype = graph.dtype(call.args[0])
+    if dtype in ("float16", "float32", "float64", "int32", "int64", "uint64"):
+        return None
+    wide = like(call, relax.op.astype(call.args[0], "float32" if "float" in dtype else "int64"))
+    if not isinstance(call.ty, tvm.ir.TupleType):
+        return relax.op.astype(wide, graph.dtype(call))
+    return relax.Tuple([relax.op.astype(wide[0], dtype), wide[1]])
+
+
 @rule("relax.cumsum")
 def scan_of_columns(call: Any, graph: Graph) -> Any:
     """cumsum(x, -1) = squeeze(cumsum(expand_dims(x, -1), -2), -1)
