@@ -42,8 +42,9 @@ class BuildReport:
     def __str__(self) -> str:
         counts = collections.Counter(rule for kernel in self.kernels for rule in kernel.rules)
         rules = ", ".join(f"{count} {rule}" for rule, count in sorted(counts.items()))
+        target = re.sub(r',"mattr":\[.*?\]', "", self.target)  # which may list dozens
         lines = [
-            f"Target: {self.target}",
+            f"Target: {target}",
             f"Kernels: {len(self.kernels)}, of which {len(self.unscheduled)} unscheduled",
             f"Rules: {rules or 'none'}",
             f"Launches: {self.launches}",
