@@ -1,5 +1,6 @@
 """Both passes on imported transformers: python -m benchmarks.imported"""
 
+from dataclasses import replace
 from functools import partial
 
 import tvm
@@ -46,6 +47,10 @@ def main() -> None:
     header(*titles, "Our peak (MB)")
     for name in ("Llama", "GPT-2", "DistilBERT", "T5", "Whisper", "Swin"):
         report(name, models.transformer(name), rounds=300)
+    for name in ("Llama", "T5", "Swin"):
+        model = models.transformer(name)
+        legalised = relax.transform.LegalizeOps()(model.mod)
+        report(f"{name}, legalised", replace(model, mod=legalised), rounds=100)
     report("distilgpt2, embedded weights", models.distilgpt2(), rounds=7)
 
 

@@ -49,7 +49,7 @@ def write_model(folder: Path, megabytes: int) -> tuple[int, np.ndarray]:
 
 
 def cost(command: str, folder: Path) -> tuple[float, int]:
-    """Seconds, and the most bytes that all its processes held at once, shared pages counted once."""
+    """Seconds, and the most bytes that its processes held at once. Shared pages count once."""
     start, peak = time.perf_counter(), 0
     arguments = [Path(sys.executable).with_name("relax-cse"), *command.split()]
     quiet = dict.fromkeys(["stdout", "stderr"], subprocess.DEVNULL)
