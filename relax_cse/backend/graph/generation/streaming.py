@@ -16,6 +16,7 @@ from relax_cse.rewrite.rule import Rule, rule
 from relax_cse.rules.terms import Graph, equal, own_axes
 
 _FEW = 4  # operands, which a fused kernel can choose among for each element
+_WIDE = 64  # elements. If vectors do not divide such a row, those choices cost more than a copy.
 _SHORT = 512  # terms. The schedules do well on shorter sums, and fuse more with them.
 _EXTREMES = "relax.max", "relax.min"
 _DEPTH = 3  # of elementwise ops before a sum
@@ -36,7 +37,9 @@ def rules(registers: Registers) -> list[Rule]:
         if call.attrs.axis is None or not all(is_plain(x.ty) for x in (call, *given)):
             return None
         axis = int(call.attrs.axis) % len(shape)
-        if len(given) <= _FEW and (len(given) == 1 or axis == len(shape) - 1):
+        lengths = [graph.shape(x)[axis] for x in given]
+        is_ragged = any(type(n) is int and n > _WIDE and n % 8 for n in lengths)
+        if len(given) == 1 or (len(given) <= _FEW and axis == len(shape) - 1 and not is_ragged):
             return None
         outer, inner = product(shape[:axis]), product(shape[axis + 1 :])
 

@@ -22,6 +22,7 @@ from relax_cse.rules.terms import Graph, Size, equal, own_axes, scalar
 
 # Any longer sum is left to the schedules, which add it up in float64.
 _LONGEST = 1 << 16
+_WORTH_TURNING = 16  # channels, which are put last once and not by each window that reads them
 Writer = Callable[[Site], str]  # writes the kernel, and gives the name of its rule
 
 
@@ -121,6 +122,9 @@ def _convolution(site: Site) -> str:
         return "depthwise convolution"
     count = product(site.shape[:-1])
     sizes = matmul.Sizes(groups, count, math.prod(taps) * inputs, outputs // groups)
+    is_reread = math.prod(each.taps / each.stride for each in windows) > 2
+    if is_reread and inputs >= _WORTH_TURNING and not equal(image.stride(-1), 1):
+        image = Strided.of(x, graph.shape(x)).permuted(turns[0])
     image = image.reshaped([images, *lengths, groups, inputs]).permuted(
         [rank + 1, *range(rank + 1), rank + 2]
     )
