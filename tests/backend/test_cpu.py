@@ -166,6 +166,21 @@ def test_a_rule_that_fails_gives_way(monkeypatch):
         assert str(check(mod).kernels[0]) == "matmul: unscheduled (scheduling failed: no)"
 
 
+@pytest.mark.parametrize(
+    ("step", "start", "end"),
+    [
+        ("R.erf(R.tanh(x))", "a", "x"),
+        ("R.cos(x)", "R.matmul(a, b)", "x"),
+        ("x * x * R.sigmoid(x)", "R.nn.softmax(R.matmul(a, b))", "x"),
+        ("R.tanh(x)", "R.broadcast_to(c, (8, 8))", "R.matmul(a, x)"),
+    ],
+)
+def test_a_chain_of_functions_does_not_explode(step, start, end):
+    steps = "; ".join([f"x = {start}", *[f"x = {step}"] * 6, f"x = {end}"])
+    square, row = 'R.Tensor((8, 8), "float32")', 'R.Tensor((8,), "float32")'
+    check(module(f"def main(a: {square}, b: {square}, c: {row}): {steps}; return x"))
+
+
 def test_a_chain_of_squares_does_not_explode():
     steps = "; ".join(["x = R.sin(x * x)"] * 40)
     check(module(f"def main(x: V): {steps}; return x"))
@@ -177,6 +192,8 @@ def test_a_chain_of_squares_does_not_explode():
         ("exp", np.exp),
         ("erf", np.vectorize(math.erf)),
         ("tanh", np.tanh),
+        ("sin", np.sin),
+        ("cos", np.cos),
         ("sigmoid", lambda x: 1 / (1 + np.exp(-x))),
     ],
 )

@@ -9,7 +9,7 @@ from typing import Any
 from relax_cse.analysis import types
 from relax_cse.analysis.cost import size_in_bytes
 from relax_cse.backend.graph.generation.inlining import inlined
-from relax_cse.backend.graph.generation.scalars import scalar_function
+from relax_cse.backend.graph.generation.scalars import copies_of_leaves, scalar_function
 from relax_cse.backend.kernels.operands import (
     COUNT,
     Apply,
@@ -20,6 +20,7 @@ from relax_cse.backend.kernels.operands import (
     mapped,
     tensors,
 )
+from relax_cse.backend.schedule.cpu.vector_math import MAX_COPIES
 from relax_cse.ir.ffi import handle, op_name
 from relax_cse.ir.graph import Node
 from relax_cse.rewrite.graph import NoMatch
@@ -34,8 +35,10 @@ _MAX_DEPTH = 12  # of elementwise ops before a kernel
 _MAX_EPILOGUE = 24
 
 
-def read(graph: Graph, expr: Any, depth: int = 0, ops: Any = (*ELEMENTWISE, _KERNEL)) -> Any:
-    """Through the ops that only move elements, and `depth` of `ops`."""
+def read(
+    graph: Graph, expr: Any, depth: int = 0, ops: Any = (*ELEMENTWISE, _KERNEL), copies: int = 1
+) -> Any:
+    """Through the ops that only move elements, and `depth` of `ops`. Its users make `copies`."""
     plain = Strided.of(expr, graph.shape(expr))
     call = graph.producer(expr, *_LAYOUTS, _VIEW, BROADCAST, SLICE, *(ops if depth else ()))
     try:
@@ -44,8 +47,12 @@ def read(graph: Graph, expr: Any, depth: int = 0, ops: Any = (*ELEMENTWISE, _KER
         if call is None or types.extents(call.args[0].ty) is None:
             return plain
         if op_name(call) not in ELEMENTWISE:
-            return mapped(read(graph, call.args[0], depth, ops), _forward(graph, call))
-        return _applied(graph, call, lambda arg: read(graph, arg, depth - 1, ops))
+            return mapped(read(graph, call.args[0], depth, ops, copies), _forward(graph, call))
+        if scalar_function(call) is None:
+            return plain
+        if (count := copies_of_leaves(call, lambda _: copies)) > MAX_COPIES:
+            return plain
+        return _applied(graph, call, lambda arg: read(graph, arg, depth - 1, ops, count))
     except Inexpressible:
         return plain
 
@@ -89,6 +96,7 @@ def followers(rewriter: Rewriter, head: Node, taken: set[Node]) -> list[Node]:
     users, chain, best = rewriter.graph.users, [head], 1
     pending: list[tuple[int, Node]] = []
     waiting = {head: {*users.get(head, ())}}  # the values that have users outside the chain
+    copies: dict[int, int] = {}
     while len(chain) <= _MAX_EPILOGUE:
         for user in waiting.get(chain[-1], ()):
             if (user.position, user) not in pending:
@@ -104,8 +112,14 @@ def followers(rewriter: Rewriter, head: Node, taken: set[Node]) -> list[Node]:
         if node.op in _LAYOUTS:
             if best != len(chain) or waiting[chain[-1]] != {node}:
                 break
-        elif node.op not in ELEMENTWISE or not _fits(node, own):
+            count = copies.get(handle(chain[-1].var), 1)
+        elif node.op in ELEMENTWISE and _fits(node, own):
+            count = copies_of_leaves(node.expr, lambda x: copies.get(handle(x), 1))
+        else:
             break
+        if count > MAX_COPIES:
+            break
+        copies[handle(node.var)] = count
         for each in own:
             waiting[each].discard(node)
         chain.append(node)

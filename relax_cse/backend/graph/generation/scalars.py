@@ -10,6 +10,7 @@ from tvm import relax, tirx
 
 from relax_cse.analysis.types import dtype_of
 from relax_cse.backend.schedule.cpu.loops import SCALAR_ONLY
+from relax_cse.backend.schedule.cpu.vector_math import copies
 from relax_cse.backend.schedule.fences import with_wrapping
 from relax_cse.backend.schedule.stages import is_regular, nests, stage_of
 from relax_cse.ir.ffi import collect, handle, op_name
@@ -42,6 +43,21 @@ def scalar_function(call: relax.Call) -> tuple[Callable[..., Any], list[Any]] | 
     key = tvm_ffi.StructuralKey(relax.Function([*params.values()], sample, relax.AnyType()))
     function = _function(key) if params else None
     return function and (function, [call.args[at] for at in params])
+
+
+def copies_of_leaves(call: relax.Call, known: Callable[[Any], int]) -> int:
+    """In `call` written out in full, given the count for each operand. It must have a function."""
+    function, operands = scalar_function(call) or (None, [])
+    uses = _uses(function, tuple(dtype_of(each.ty) for each in operands))
+    return sum(count * known(each) for count, each in zip(uses, operands, strict=True))
+
+
+@functools.lru_cache(maxsize=1024)
+def _uses(function: Any, dtypes: tuple[str, ...]) -> list[int]:
+    params = [tvm.ir.Var("x", dtype.replace("bfloat16", "float32")) for dtype in dtypes]
+    value = function(*params)
+    used = [*map(handle, collect(value, tvm.ir.Var))]
+    return [used.count(handle(each)) * copies(value) for each in params]
 
 
 def legalised(call: relax.Call) -> tuple[tirx.PrimFunc, relax.Call] | None:

@@ -8,7 +8,7 @@ from tvm.s_tir import dlight
 
 from relax_cse.backend.schedule.cpu import loops, tiles
 from relax_cse.backend.schedule.cpu.contraction import contraction, with_clamped_rows
-from relax_cse.backend.schedule.cpu.vector_math import with_vector_math
+from relax_cse.backend.schedule.cpu.vector_math import MAX_COPIES, copies, with_vector_math
 from relax_cse.backend.schedule.stages import Stage, mentions, size, volume, without_unit_reductions
 from relax_cse.backend.targets import Registers
 from relax_cse.ir.ffi import collect, handle, structural_equal
@@ -76,6 +76,8 @@ def _belongs_in(producer: Stage, consumer: Stage, has_tile: bool) -> bool:
         return False
     loads = consumer.loads_from(producer)
     if len(loads) * len(collect(body.value, tvm.ir.Expr)) > _MAX_INLINED_NODES:
+        return False
+    if copies(body.value) * copies(consumer.block.body) > MAX_COPIES:
         return False
     if isinstance(body.value, tvm.ir.TensorLoad | tirx.FloatImm | tirx.IntImm):
         return True

@@ -1,4 +1,4 @@
-"""`exp`, `erf`, `tanh` and `round` for float32, in arithmetic that vector units have.
+"""`exp`, `erf`, `tanh`, `sin` and their kin for float32, in arithmetic that vector units have.
 
 LLVM calls the C library for these one element at a time. TVM's `fast_exp` and its kin do not, but
 they clamp their results and lose NaNs. These keep all special values, and are within 3 units in the
@@ -16,9 +16,14 @@ import tvm_ffi
 from tvm import tirx
 
 from relax_cse.backend.schedule.fences import opaque
-from relax_cse.ir.ffi import collect, op_name
+from relax_cse.ir.ffi import collect, handle, op_name
 
 _EMULATED = re.compile(r"bfloat16|float[468]_")
+# TVM's analyser writes each variable out in full, so a chain of functions takes exponential time.
+# These are roughly the copies that it then makes of an argument.
+_COPIES = {"nearbyint": 5, "pow": 3, "sin": 2800, "cos": 2800, "erf": 130}
+_COPIES |= dict.fromkeys(["exp", "sigmoid", "tanh"], 60)
+MAX_COPIES = 50_000
 
 
 def with_vector_math(kernel: tirx.PrimFunc) -> tirx.PrimFunc:
@@ -26,7 +31,27 @@ def with_vector_math(kernel: tirx.PrimFunc) -> tirx.PrimFunc:
 
 
 def expanded(part: Any) -> Any:
-    return tvm_ffi.structural_map(part, (tvm.ir.Call, _expand))
+    """What is nested too deep is left to the C library."""
+
+    def outermost(call: Any) -> Any:
+        is_due = _copies_by(call) > 1 and copies(call) <= MAX_COPIES
+        return tvm_ffi.structural_map(call, (tvm.ir.Call, _expand)) if is_due else call
+
+    return tvm_ffi.structural_map(part, (tvm.ir.Call, outermost), order="pre")
+
+
+def copies(part: Any) -> int:
+    """The most that expanding it makes of any leaf."""
+    known: dict[int, int] = {}
+    calls = [each for each in collect(part, tvm.ir.Call) if _copies_by(each) > 1]
+    for call in reversed(calls):  # inner ones first
+        inner = (known.get(handle(each), 1) for each in collect(call.args, tvm.ir.Call))
+        known[handle(call)] = _copies_by(call) * max(inner, default=1)
+    return max(known.values(), default=1)
+
+
+def _copies_by(call: Any) -> int:
+    return _COPIES.get((op_name(call) or "").removeprefix("tirx."), 1)
 
 
 def _expand(call: Any) -> Any:
@@ -65,6 +90,9 @@ _TANH_NEAR = _fit(lambda square: math.tanh(square**0.5) / square**0.5, 0.625**2,
 # The first part has so few bits that its product with any exponent is exact.
 _LN2_HIGH = round(math.log(2) * 2**12) / 2**12
 _LN2_LOW = math.log(2) - _LN2_HIGH
+_SINE_NEAR = _fit(lambda square: math.sin(square**0.5) / square**0.5, (math.pi / 2) ** 2, 5)
+_TURN = "28be60d b939105 4a7f09d 5f47d4d 377036d 8a5664f 10e4107"  # 1 / 2 pi, after the point
+_TURN_PARTS = [int(each, 16) * 2.0 ** (-28 * at) for at, each in enumerate(_TURN.split(), 1)]
 
 
 def _exp(x: Any) -> Any:
@@ -118,6 +146,32 @@ def _sigmoid(x: Any) -> Any:
     return 1.0 / (1.0 + _let(-x, _exp))
 
 
+def _sine(x: Any, phase: float = 0.0) -> Any:
+    """Each product with a part of 1 / 2 pi is exact, and so is what it has beyond whole turns."""
+
+    def wide(value: float) -> Any:
+        return tirx.const(value, "float64")
+
+    def excess(turns: Any) -> Any:
+        return turns - tirx.floor(turns + wide(0.5))
+
+    def folded(halves: Any) -> Any:
+        rest = excess(halves)  # of which the sine is taken, negated after an odd number
+        sign = wide(1) + wide(4) * excess(tirx.floor(halves + wide(0.5)) * wide(0.5))
+        angle = (rest * sign * wide(math.pi)).astype("float32")
+        return _let(_let(angle, lambda a: a * _polynomial(_SINE_NEAR, a * a)), bounded)
+
+    def bounded(y: Any) -> Any:
+        return tirx.Select(y > 1.0, _float(1), tirx.Select(y < -1.0, _float(-1), y))
+
+    def reduced(x: Any) -> Any:
+        first, *others = (_let(x * wide(part), excess) for part in _TURN_PARTS)
+        turns = sum([*others, *[wide(phase)] * bool(phase)], first)
+        return _let(turns * wide(2), folded)
+
+    return _let(x.astype("float64"), reduced)
+
+
 def _round(x: Any) -> Any:
     """Exactly, with ties to even. TVM makes no vector of its own."""
     whole = opaque(tirx.abs(x) + 2.0**23, 1) - 2.0**23
@@ -159,5 +213,7 @@ _FUNCTIONS = {
     "tirx.erf": _erf,
     "tirx.tanh": _tanh,
     "tirx.sigmoid": _sigmoid,
+    "tirx.sin": _sine,
+    "tirx.cos": lambda x: _sine(x, 0.25),
     "tirx.nearbyint": _round,
 }
