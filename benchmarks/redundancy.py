@@ -3,6 +3,8 @@
 import statistics
 import sys
 import time
+from collections.abc import Callable
+from functools import partial
 
 import tvm
 import tvm_ffi
@@ -12,7 +14,7 @@ import relax_cse
 from benchmarks import models
 from benchmarks.footprint import footprint
 from benchmarks.imported import count_calls
-from benchmarks.measure import header, row
+from benchmarks.measure import best_seconds_in_bursts, header, row
 from relax_cse.passes.evaluation import evaluate_with_tvm
 
 PEER = tvm.transform.Sequential(
@@ -40,12 +42,12 @@ def timed_optimize(mod: tvm.IRModule) -> tuple[float, float, int]:
     return time.perf_counter() - start - sum(builds), sum(builds), len(builds)
 
 
-def compile_and_run(mod: tvm.IRModule, model: models.Imported) -> tuple[float, list[bytes]]:
+def compiled(mod: tvm.IRModule, model: models.Imported) -> tuple[float, Callable[[], object]]:
+    """The seconds that TVM's default build takes, and a call of what it gives."""
     start = time.perf_counter()
     executable = tvm.compile(mod, "llvm")
     seconds = time.perf_counter() - start
-    result = relax.VirtualMachine(executable, tvm.cpu())["main"](*model.arguments)
-    return seconds, _bits(result)
+    return seconds, partial(relax.VirtualMachine(executable, tvm.cpu())["main"], *model.arguments)
 
 
 def _bits(value: object) -> list[bytes]:
@@ -58,9 +60,10 @@ def report(name: str, model: models.Imported) -> float:
     """Prints a row, and returns our calls as a share of the peer's."""
     mod = model.mod
     versions = mod, PEER(mod), relax_cse.Optimize()(mod)
-    (first, expected), (second, _) = compile_and_run(mod, model), compile_and_run(mod, model)
-    if compile_and_run(versions[2], model)[1] != expected:
+    (compiling, plain), (_, optimised) = compiled(mod, model), compiled(versions[2], model)
+    if _bits(optimised()) != _bits(plain()):
         raise SystemExit(f"{name}: Optimize changed the result")
+    before, after = best_seconds_in_bursts([plain, optimised], 5)
     seconds, evaluating, builds = min(timed_optimize(mod) for _ in range(3))
     calls, footprints = [*map(count_calls, versions)], [*map(footprint, versions)]
     row(
@@ -68,8 +71,9 @@ def report(name: str, model: models.Imported) -> float:
         " / ".join(map(str, calls)),
         " / ".join(str(each.launches) for each in footprints),
         " / ".join(f"{each.storage / 1e3:,.0f}" for each in footprints),
+        f"{after / before:.2f}",
         f"{seconds * 1e3:.0f}",
-        f"{seconds / min(first, second):.3f}",
+        f"{seconds / compiling:.2f}",
         f"{evaluating:.1f} ({builds})",
     )
     return calls[2] / calls[1]
@@ -77,7 +81,7 @@ def report(name: str, model: models.Imported) -> float:
 
 def main() -> None:
     header(
-        *("Model", "Calls", "Launches", "Planned storage (kB)"),
+        *("Model", "Calls", "Launches", "Planned storage (kB)", "Run, with / without"),
         *("Optimize (ms)", "Over tvm.compile", "Evaluation, s (builds)"),
     )
     shares = {name: report(name, models.MODELS[name]()) for name in sys.argv[1:] or models.MODELS}
