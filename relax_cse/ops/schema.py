@@ -72,6 +72,7 @@ class Facts:
     work: Work = Work.OTHER
     is_contraction: bool = False  # a matmul or a convolution, which takes an epilogue
     sums: bool = False  # many terms, so narrow floats need a wider type to add up in
+    sorts: bool = False  # its operand, in a library that knows only some dtypes
     fuses_only_if_static: bool = False
     may_only_copy: bool = False  # in some cases it just copies, and lowering makes that a view
     may_copy_integers: bool = False  # the same, but only for unsigned integers or booleans

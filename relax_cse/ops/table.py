@@ -144,6 +144,7 @@ _mark(
     nn.softmax""",
     sums=True,
 )
+_mark("relax.", "argsort median sort topk", sorts=True)
 _mark("relax.", "flatten reshape nn.batch_flatten", fuses_only_if_static=True)
 _mark("relax.", "add divide multiply subtract", simplifies_only_zero=True)
 

@@ -12,6 +12,7 @@ from relax_cse.ir.edits import Rewrite
 from relax_cse.ir.ffi import handle
 from relax_cse.ir.graph import IF, Node
 from relax_cse.ir.type_graph import definable_symbols
+from relax_cse.ops import table
 from relax_cse.rewrite.rewriter import Sweep
 from relax_cse.rewrite.rule import rule, step
 from relax_cse.rules.terms import Graph, axes, like
@@ -54,7 +55,7 @@ def wide_scan(call: Any, graph: Graph) -> Any:
     )
 
 
-@rule("relax.sort", "relax.argsort", "relax.topk", "relax.median")
+@rule(*(name for name, facts in table.BUILT_IN.items() if facts.sorts))
 def wide_sort(call: Any, graph: Graph) -> Any:
     """sort(x) = astype(sort(astype(x, wider))), for the dtypes that TVM cannot sort
 
