@@ -5,4 +5,4 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 python3 -m venv .venv
 .venv/bin/python -m pip install --quiet --editable ".[test]"
-.venv/bin/python -m pytest -q --numprocesses=auto "$@"
+.venv/bin/python -m pytest -q --numprocesses=auto --dist=worksteal "$@"

@@ -1,9 +1,10 @@
-import os
 import pathlib
 import re
 import runpy
 
 import pytest
+
+from tests.support.modes import LONG
 
 ROOT = pathlib.Path(__file__).parents[1]
 
@@ -15,12 +16,16 @@ def test_first_pass(capsys):
     assert "same bits" in printed
 
 
-@pytest.mark.parametrize("name", sorted(path.stem for path in (ROOT / "tutorials").glob("*.py")))
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(path.stem, marks=[LONG] if path.stem == "generating_text" else [])
+        for path in sorted((ROOT / "tutorials").glob("*.py"))
+    ],
+)
 def test_each_tutorial_meets_its_own_assertions(name, capsys):
     if name == "from_pytorch":
         pytest.importorskip("torch")
-    if name == "generating_text" and not os.environ.get("RELAX_CSE_LONG"):
-        pytest.skip("it downloads two models. Set RELAX_CSE_LONG=1")
     runpy.run_path(str(ROOT / "tutorials" / f"{name}.py"))
     assert capsys.readouterr().out
 

@@ -16,6 +16,7 @@ from relax_cse import build
 from relax_cse.backend import targets
 from relax_cse.backend.schedule.gpu import rules as gpu
 from tests.backend.programs import CONTROL, KERNELS, expression
+from tests.support.modes import LONG
 from tests.support.script import module
 
 SM_90 = {"kind": "cuda", "arch": "sm_90"}
@@ -138,7 +139,14 @@ def test_a_missing_library_is_told_from_a_missing_device(monkeypatch):
     tvm.cuda().exist or platform.machine() != "x86_64" or not shutil.which("g++"),
     reason="the emulator needs g++ on x86-64, and is not needed beside a device",
 )
-@pytest.mark.parametrize("chosen", ["against_the_cpu", "not against_the_cpu"])
+@pytest.mark.parametrize(
+    "chosen",
+    [
+        "against_the_cpu and True",
+        pytest.param("against_the_cpu and False", marks=LONG),
+        "not against_the_cpu",
+    ],
+)
 def test_the_device_tests_pass_on_the_emulator(chosen):
     options = ["-q", "-p", "tests.cuda_emulator.plugin", "-p", "no:cacheprovider", "-k", chosen]
     done = subprocess.run(

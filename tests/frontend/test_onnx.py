@@ -9,6 +9,7 @@ import pytest
 import tvm
 
 import relax_cse
+from tests.support.modes import LONG
 from tests.sweeps.verdicts import difference, runner
 
 RNG = np.random.default_rng(0)
@@ -166,7 +167,7 @@ def test_an_old_opset(opset, node):
     ("op", "gates", "more"),
     [
         ("LSTM", 4, ""),
-        ("GRU", 3, ""),
+        pytest.param("GRU", 3, "", marks=LONG),
         ("GRU", 3, ", linear_before_reset=1"),
         ("RNN", 1, ", clip=0.5"),
     ],

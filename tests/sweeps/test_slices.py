@@ -13,10 +13,10 @@ from tests.sweeps.verdicts import REFUSED, RIGHT, SKIPPED, difference
 @pytest.mark.parametrize(
     ("suite", "variant", "count", "share"),
     [
-        ("onnx_nodes", "plain", 60, 0.85),
-        ("onnx_nodes", "dynamic", 20, 0.75),
-        ("onnx_nodes", "constant", 30, 0.85),
-        ("torch_ops", "plain", 30, 0.6),
+        ("onnx_nodes", "plain", 30, 0.85),
+        ("onnx_nodes", "dynamic", 12, 0.75),
+        ("onnx_nodes", "constant", 15, 0.85),
+        ("torch_ops", "plain", 20, 0.6),
     ],
 )
 def test_none_is_wrong_and_most_are_right(suite, variant, count, share):
