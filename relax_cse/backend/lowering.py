@@ -18,10 +18,10 @@ from relax_cse.backend import description, fallbacks, targets
 from relax_cse.backend.build_report import BuildReport, failure
 from relax_cse.backend.graph import closures, kernel_fusion, memory, narrow, workarounds
 from relax_cse.backend.graph.generation import (
-    attention_op,
     channels_last,
     choosing,
     products,
+    spelling,
     streaming,
 )
 from relax_cse.backend.graph.generation.raising import raising
@@ -86,15 +86,16 @@ class Lowering:
             workarounds.wide_sort,
             *[workarounds.scan_of_columns] * is_gpu,
         ]
+        last_bits = [_rules("Prepare", *_LAST_BITS), _rules("Spell", spelling.spell_batch_norm)]
+        attention = spelling.spell_attention, spelling.fill_by_shape
         legalizers = sums.LEGALIZERS | workarounds.LEGALIZERS
         return {
             "raise kernels": [self._raised] * (not self._is_ours),
             "lift closures": [closures.lift_local_functions],
             "avoid faults": [_rules("AvoidFaults", workarounds.separate_branch_symbols, *scans)],
             "call libraries": [relax.backend.DispatchSampling(), relax.backend.DispatchSortScan()],
-            "change last bits": [_rules("Prepare", *_LAST_BITS)]
-            * (is_generated and self._prepares),
-            "spell attention out": [_rules("Spell", attention_op.spell_attention)] * is_generated,
+            "change last bits": last_bits * (is_generated and self._prepares),
+            "spell attention out": [_rules("Spell", *attention)] * is_generated,
             "prepare products": [self._prepared] * is_generated,
             "put channels last": [_rules("ChannelsLast", *channels_last.rules())] * is_generated,
             "generate kernels": [self._generated] * is_generated,

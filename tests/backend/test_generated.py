@@ -10,6 +10,7 @@ import relax_cse
 from relax_cse import build
 from relax_cse.backend.kernels import matmul
 from tests.backend.programs import KERNELS, arguments, assert_close, expression, run
+from tests.support.script import module
 
 ATTENTION = "R.matmul(R.nn.softmax(R.matmul(a, R.permute_dims(b, [0, 2, 1])) + c), b)"
 
@@ -42,6 +43,38 @@ def test_scores_that_are_needed_elsewhere_are_stored():
 def test_channels_stay_last_between_convolutions():
     source = "R.nn.conv2d(R.nn.relu(R.nn.conv2d(a, b, padding=1) + c), b, padding=1) + a"
     assert build(expression(source, "1 8 9 9", "8 8 3 3", "8 1 1")).report.launches == 2
+
+
+@pytest.mark.parametrize("zeros", ["R.zeros_like({})", "R.full_like({}, R.const(0.0))"])
+@pytest.mark.parametrize(("fill", "is_one_kernel"), [("", True), (" + R.const(1.0)", False)])
+def test_a_guard_whose_zeros_take_their_shape_from_the_weights(zeros, fill, is_one_kernel):
+    mod = module(f"""
+        def main(a: R.Tensor((2, n, 8), "float32"), mask: R.Tensor((n, n), "float32")):
+            scores = R.matmul(a, R.permute_dims(a, [0, 2, 1])) + mask
+            weights = R.nn.softmax(scores)
+            hidden = R.astype(R.equal(scores, R.const(float("-inf"))), "int8")
+            blind = R.astype(R.min(hidden, axis=[-1], keepdims=True), "bool")
+            return R.matmul(R.where(blind, {zeros.format("weights")}{fill}, weights), a)
+    """)
+    built, (a, mask) = build(mod), arguments(mod, n=21)
+    scores = np.exp(a @ a.swapaxes(1, 2) + mask, dtype="float64")
+    weights = scores / scores.sum(-1, keepdims=True)
+    mask[3], weights[:, 3] = -np.inf, bool(fill)
+    assert (built.report.launches == 1) == is_one_kernel
+    assert_close(run(built, [a, mask])[:1], [(weights @ a).astype("float32")])
+
+
+@pytest.mark.parametrize(("scale", "center"), [(True, True), (False, True), (True, False)])
+def test_a_batch_norm_of_unknown_statistics_joins_its_convolution(scale, center):
+    options = f"axis=1, scale={scale}, center={center}, training=False"
+    source = f"R.nn.relu(R.nn.batch_norm(R.nn.conv2d(a, b), c, d, e, R.exp(c), {options})[0])"
+    mod = expression(source, "n 3 4 5", "6 3 1 1", "6", "6", "6")
+    built, arrays = build(mod), arguments(mod)
+    c, d, e = (each[:, None, None] for each in arrays[2:])
+    x = np.einsum("nihw,oi->nohw", arrays[0], arrays[1][..., 0, 0])
+    wanted = (x - e) / np.sqrt(np.exp(c) + 1e-5) * (c if scale else 1) + (d if center else 0)
+    assert built.report.launches == 2
+    assert_close(run(built, arrays)[:1], [np.maximum(wanted, 0)])
 
 
 def test_a_tied_weight_is_stored_once(tmp_path):

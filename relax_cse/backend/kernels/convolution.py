@@ -11,7 +11,7 @@ from relax_cse.backend.kernels.matmul import Gathered, copy_cycles
 from relax_cse.backend.kernels.operands import Operand, Output, fixed, load
 from relax_cse.rules.terms import Size
 
-_ROWS = 16  # of a depthwise task
+_ROWS = 8  # of a depthwise task
 
 
 class Window(NamedTuple):

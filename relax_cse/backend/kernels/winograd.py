@@ -22,10 +22,12 @@ _MAX_SQUARES = 56  # of a task
 _CHANNELS = range(32, 1025)  # with fewer the transforms cost more than they save
 
 
-def pays(windows: Sequence[Window], inputs: int, outputs: int) -> bool:
+def pays(code: Code, windows: Sequence[Window], inputs: int, outputs: int) -> bool:
     is_plain = [(each.taps, each.stride, each.dilation) for each in windows] == [(3, 1, 1)] * 2
     # On a tiny image, the time goes to reading the weights, of which there are now more.
-    is_wide = all(type(each.count) is not int or each.count >= 7 for each in windows)
+    # The wider the vectors, the more results it takes to make up for that.
+    side = math.isqrt(7 * max(code.lanes, 8))
+    is_wide = all(type(each.count) is not int or each.count >= side for each in windows)
     return is_plain and is_wide and inputs in _CHANNELS and outputs >= _CHANNELS.start
 
 

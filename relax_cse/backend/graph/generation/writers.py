@@ -128,7 +128,7 @@ def _convolution(site: Site) -> str:
     image = image.reshaped([images, *lengths, groups, inputs]).permuted(
         [rank + 1, *range(rank + 1), rank + 2]
     )
-    if groups == 1 and winograd.pays(windows, inputs, outputs):
+    if groups == 1 and winograd.pays(code, windows, inputs, outputs):
         spread = site.derived(weights, [9, inputs, outputs], winograd.transformed)
         if spread is not None:
             packed = site.weights(spread, matmul.Sizes(winograd.PLACES, count, inputs, outputs))
