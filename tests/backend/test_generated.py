@@ -15,7 +15,7 @@ from tests.support.script import module
 ATTENTION = "R.matmul(R.nn.softmax(R.matmul(a, R.permute_dims(b, [0, 2, 1])) + c), b)"
 
 
-@pytest.mark.parametrize("seed", range(32))
+@pytest.mark.parametrize("seed", range(40))
 def test_random_programs_agree_with_torch(seed):
     pytest.importorskip("torch")
     from tests.backend import kernel_cases

@@ -85,11 +85,7 @@ class Code:
         """A small one whose indices are all constants ends up in registers."""
         buffer = _declared([count], dtype)
         self.add(tirx.AllocBuffer(buffer))
-        if type(count) is not int:
-            return buffer
-        # TVM then does not try to shrink it, which under a symbolic condition takes seconds.
-        self.add(tirx.DeclBuffer(alias := _declared([count], dtype), data=buffer.data))
-        return alias
+        return buffer
 
     def add(self, statement: Any) -> None:
         self._blocks[-1].append(statement)
