@@ -82,7 +82,10 @@ class Code:
         return self._flat[key, dtype]
 
     def scratch(self, count: Index, dtype: str = "float32") -> Any:
-        """A small one whose indices are all constants ends up in registers."""
+        """A small one whose indices are all constants ends up in registers.
+
+        Give it no alias: `StorageRewrite` misses accesses through one, and overlays live buffers.
+        """
         buffer = _declared([count], dtype)
         self.add(tirx.AllocBuffer(buffer))
         return buffer
