@@ -154,8 +154,10 @@ class Replacer:
                 held += holds(each, calls)
         old = [each for each in held if each not in new.nodes or each.kind is LITERAL]
         is_fresh = not old and len({*held}) == len(held)
+        # A new value that it holds counts too. No write is on record for that, so a later rewrite
+        # would be free to put an old one in its place.
         if effects.has_writes(node) and (
-            not is_fresh or holds(node, calls) or holds(self._draft.value(node), calls)
+            old or len(held) > 1 or holds(node, calls) or holds(self._draft.value(node), calls)
         ):
             found = (effects.result_written(each, node) for each in (node, *old))
             if written := next(filter(None, found), None):

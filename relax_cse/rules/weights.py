@@ -81,7 +81,8 @@ def _scaled(graph: Graph, expr: Any, scale: Any, shift: Any) -> Any:
         found = offset(graph, biased)
         if not found or found[2] < 0 or not has_shape_of(graph, found[0], biased):
             return None
-        expr, shift = found[0], found[1] * scale + (0 if shift is None else shift)
+        with np.errstate(all="ignore"):
+            expr, shift = found[0], found[1] * scale + (0 if shift is None else shift)
     linear = sole(graph, expr, *_LINEAR)
     if linear is None or (weight := own_weight(graph, linear.args[1])) is None:
         return None

@@ -342,3 +342,26 @@ def test_fused_ops_are_not_simplified_as_if_on_real_numbers(value):
     expected = Oracle(mod).run(arrays)
     for executable in build(mod), tvm.compile(FuseEpilogues()(mod), "llvm"):
         assert difference(expected, machine.run(executable, arrays)) is None
+
+
+@pytest.mark.parametrize("layout", ["R.permute_dims({})", "R.reshape({}, (4,))", "R.flatten({})"])
+@pytest.mark.parametrize("last", ["R.call_tir_inplace(Module.bump, (d,), [0], ONE)", "d"])
+def test_a_new_view_of_a_new_value_hides_no_write_and_no_output(layout, last):
+    """Two rewrites in a row could make a view of `x`, and the second sees only the new value."""
+    holds(
+        f"""
+        @T.prim_func(private=True, s_tir=True)
+        def bump(A: T.Buffer((1,), "float32")):
+            A[0] = A[0] + T.float32(1)
+        def main(x: ONE):
+            with R.dataflow():
+                a = R.concat((x, x, x, x))
+                b = {layout.format("a")}
+                c = R.strided_slice(b, [0], [3], [4])
+                d = c
+                R.output(a, d)
+            e = {last}
+            return {"e" if last == "d" else "x"}
+        """.replace("ONE", 'R.Tensor((1,), "float32")'),
+        "Simplify",
+    )
