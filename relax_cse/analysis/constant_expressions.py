@@ -52,6 +52,9 @@ class ConstantExpressions:
 
     def _is_known(self, operand: Node, user: Node) -> bool:
         definition = operand.definition
+        is_renamed = operand is not definition and type(operand.ty) is not relax.ShapeType
+        if is_renamed and not types.can_stand_for(definition.ty, operand.ty):
+            return False  # the user was typed after a cast, which this value may fail
         if definition.kind is TUPLE:
             fields = definition.operands
             return all(f.definition.kind is not TUPLE and self._is_known(f, user) for f in fields)

@@ -11,7 +11,7 @@ from relax_cse.analysis import types
 from relax_cse.analysis.constant_expressions import ConstantExpressions
 from relax_cse.analysis.cost import CHEAP, size_in_bytes
 from relax_cse.ir.edits import Rewrite
-from relax_cse.ir.graph import ALIAS, TUPLE, Node
+from relax_cse.ir.graph import ALIAS, CAST, TUPLE, Node
 from relax_cse.ops.reasons import Reason
 from relax_cse.passes.evaluation import Evaluator, Job, evaluate, evaluate_with_tvm, first_failure
 from relax_cse.rewrite.recipe import Recipe
@@ -99,6 +99,7 @@ class _Plan:
         )
         self._kept: list[Node] = []
         self.jobs: list[Job] = []
+        self._cast = {node.definition for node in rewriter.graph.nodes if node.kind is CAST}
         needed: set[Node] = set()  # by a job
         named: set[Node] = set()  # by a binding that stays
         for node in reversed(rewriter.graph.nodes) if found.hazards else ():
@@ -118,7 +119,8 @@ class _Plan:
         )
 
     def _can_store(self, node: Node) -> bool:
-        if type(node.ty) is not relax.TensorType:
+        # TVM cannot compile some casts of a constant: it frees a value that has no register.
+        if type(node.ty) is not relax.TensorType or node in self._cast:
             return False
         # A constant lives on between calls, so a caller must not be handed one to write to.
         if not self._rewriter.is_returned(node):

@@ -7,6 +7,7 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
+from relax_cse.analysis import types
 from relax_cse.ir import ffi
 from relax_cse.ir.graph import Node
 from relax_cse.ir.walk import in_same_function
@@ -60,7 +61,9 @@ class Context:
         """The constant that `expr` is, unless that may be written."""
         if node := self.draft.node(expr):
             value = self.value(node)
-            expr = value.expr if value.is_tensor_constant else None
+            # Behind a cast that may fail, the constant need not have the type that a rule sees.
+            is_known = value.is_tensor_constant and types.can_stand_for(value.ty, node.ty)
+            expr = value.expr if is_known else None
         if type(expr) is not tvm.ir.GenericConst or not isinstance(expr.value, tvm.runtime.Tensor):
             return None
         return None if self.effects.is_written_constant(expr.value) else expr.value

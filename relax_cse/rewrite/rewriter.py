@@ -16,6 +16,7 @@ from relax_cse.ir import ffi
 from relax_cse.ir.edits import Edits
 from relax_cse.ir.graph import CALL, Graph, Node
 from relax_cse.ir.write import write
+from relax_cse.ops.facts import Work, facts_of
 from relax_cse.ops.reasons import Obstacle
 from relax_cse.rewrite.decisions import Verdict
 
@@ -77,7 +78,7 @@ class Rewriter:
         """Whether `node` is a binding that a rule may see through or change."""
         if node.binding is None or node.scope.sealed:
             return False
-        return node.kind is not CALL or self.effects.barrier(node) is None
+        return node.kind is not CALL or not (self.effects.barrier(node) or _mixes_dtypes(node))
 
     def operand(self, node: Node, index: int = 0) -> Node:
         return self.edits.operand(node.operands[index], node)
@@ -159,3 +160,11 @@ class Sweep:
             new = {node for nodes in edits.inserted.values() for node in nodes}
             orphans = edits.graph.users.keys() | edits.replacements.keys() | new
             self.analysis.liveness.drop_unused(edits, orphans.__contains__)
+
+
+def _mixes_dtypes(call: Node) -> bool:
+    """TVM lets a boolean meet a number, as in `x * mask`, and the laws of neither hold then."""
+    if len(call.operands) != 2 or facts_of(call.op).work is not Work.ELEMENTWISE:
+        return False
+    left, right = (types.dtype_of(each.ty) == "bool" for each in call.operands)
+    return left != right

@@ -365,3 +365,57 @@ def test_a_new_view_of_a_new_value_hides_no_write_and_no_output(layout, last):
         """.replace("ONE", 'R.Tensor((1,), "float32")'),
         "Simplify",
     )
+
+
+@pytest.mark.parametrize(
+    ("constant", "cast", "use"),
+    [
+        ("R.const([1.0, 2.0, 3.0])", '(2,), "float32"', "R.add(b, b)"),
+        ("R.const([1.0, 2.0, 3.0])", '(2, 2), "float32"', "R.matmul(b, b)"),
+        ("R.const([1.0, 2.0, 3.0])", '(3,), "int32"', "R.negative(b)"),
+        ('R.const([0, 1], "int64")', '(2, 2), "int64"', "R.take(x, b, axis=0)"),
+    ],
+)
+def test_a_constant_is_not_read_through_a_cast_that_it_fails(constant, cast, use):
+    mod = module(f"""
+        def main(x: V):
+            made = R.abs({constant})
+            a = R.match_cast(made, R.Tensor())
+            b = R.match_cast(a, R.Tensor({cast}))
+            return R.negative({use})
+    """)
+    main = relax.VirtualMachine(tvm.compile(Optimize()(mod), "llvm"), tvm.cpu())["main"]
+    with pytest.raises((RuntimeError, ValueError), match="match_cast"):
+        main(tvm.runtime.tensor(np.ones(4, "float32")))
+
+
+def test_a_value_that_is_cast_twice_can_still_be_built():
+    mod = module("""
+        def main(x: R.Tensor((n,), "float32"), y: R.Tensor((m,), "float32")):
+            made = R.negative(R.const([1.0, 2.0]))
+            a = R.match_cast(made, R.Tensor((n,), "float32"))
+            b = R.match_cast(a, R.Tensor((m,), "float32"))
+            return x * R.sum(y * b)
+    """)
+    ones = tvm.runtime.tensor(np.ones(2, "float32"))
+    for executable in build(mod), tvm.compile(Optimize()(mod), "llvm"):
+        result = relax.VirtualMachine(executable, tvm.cpu())["main"](ones, ones)
+        assert result.numpy().tolist() == [-3, -3]
+
+
+@pytest.mark.parametrize(
+    ("value", "expected"),
+    [
+        ("R.multiply(i, mask)", lambda i, mask: i * mask),
+        ("R.add(R.negative(i), mask)", lambda i, mask: mask - i),
+        ("R.add(R.add(i, R.const(True)), R.const(3))", lambda i, mask: i + 4),
+        ("R.subtract(R.add(i, mask), i)", lambda i, mask: 1 * mask),
+    ],
+)
+def test_a_boolean_may_meet_a_number(value, expected):
+    mod = module(f'def main(mask: R.Tensor((4,), "bool"), i: INTS): return {value}')
+    mask, i = np.array([1, 0, 0, 1], "bool"), np.array([5, -2, 0, 7], "int32")
+    for executable in build(mod), tvm.compile(Optimize()(mod), "llvm"):
+        main = relax.VirtualMachine(executable, tvm.cpu())["main"]
+        result = main(tvm.runtime.tensor(mask), tvm.runtime.tensor(i)).numpy()
+        np.testing.assert_array_equal(result, expected(i, mask).astype("int32"), strict=True)
