@@ -59,7 +59,7 @@ class Lowering:
         self._is_ours = type(optimize) is bool  # a user's pass is given the module as it came
         self._optimize = Optimize() if optimize is True else optimize
         self._prepares = optimize is not False
-        self._optimized = self.unscheduled = tvm.IRModule()
+        self.unscheduled = tvm.IRModule()
         self.before_generating: tvm.IRModule | None = None  # to start again from, if that fails
         self.is_isolated = False  # whether a caller may share its arrays with the entry function
         self.report = BuildReport(str(target), (), 0, 0)
@@ -67,7 +67,7 @@ class Lowering:
     def run(self, mod: tvm.IRModule, last: str | None = None) -> tvm.IRModule:
         mod = self._raised(mod) if self._is_ours else mod
         mod = mod if self._optimize is False else self._optimize(mod)
-        self._optimized = mod
+        self.before_generating = mod if self._generates else None
         entry = description.entry(mod)
         self.is_isolated = entry is not None and analyse(mod).is_isolated(entry)
         with BUILDING, self._target:
@@ -134,8 +134,7 @@ class Lowering:
         return _rules("Products", *products.rules(targets.registers(self._target)))(mod)
 
     def _generated(self, mod: tvm.IRModule) -> tvm.IRModule:
-        self.before_generating, given = self._optimized, mod
-        registers = targets.registers(self._target)
+        given, registers = mod, targets.registers(self._target)
         for rules in *([each] for each in choosing.steps(registers)), streaming.rules(registers):
             mod = _rules("GenerateKernels", *rules)(mod)
         if mod.same_as(given):

@@ -27,9 +27,7 @@ from relax_cse.rules.terms import (
 
 
 def rules() -> list[Rule]:
-    derived: dict[
-        int, tuple[Any, bool]
-    ] = {}  # by handle: whether a variable stems from a convolution
+    derived: dict[int, tuple[Any, bool]] = {}  # by handle: whether it stems from a convolution
 
     def stems(graph: Graph, expr: Any, depth: int = 8) -> bool:
         if handle(expr) not in derived:
@@ -62,6 +60,9 @@ def rules() -> list[Rule]:
         rank = max(len(graph.shape(each)) for each in args)
         turned = [rank > 2 and is_turned(graph, each, rank) for each in args]
         if not (all(turned) if op == CONCAT else any(turned)):
+            return None
+        # On three axes a turn undoes itself, so the operands would take turns for ever.
+        if rank == 3 and turned != [stems(graph, each) for each in args]:
             return None
         new, first = [_channels_last(graph, each, rank) for each in args], _first(rank)
         if op == CONCAT:
