@@ -8,6 +8,7 @@ from tvm.target import Target
 
 import relax_cse
 from relax_cse import build
+from relax_cse.backend.graph.generation import products
 from relax_cse.backend.kernels import matmul
 from tests.backend.programs import KERNELS, arguments, assert_close, expression, run
 from tests.support.script import module
@@ -43,6 +44,41 @@ def test_scores_that_are_needed_elsewhere_are_stored():
 def test_channels_stay_last_between_convolutions():
     source = "R.nn.conv2d(R.nn.relu(R.nn.conv2d(a, b, padding=1) + c), b, padding=1) + a"
     assert build(expression(source, "1 8 9 9", "8 8 3 3", "8 1 1")).report.launches == 2
+
+
+@pytest.mark.parametrize(
+    "other", ["R.flip({}, 1)", "R.nn.softmax({}, 1)", "R.permute_dims({}, [0, 2, 1])"]
+)
+def test_channels_of_one_dimensional_convolutions_settle(other):
+    """On three axes, one permutation moves the channels both ways."""
+    convolved = "R.nn.conv1d(a, b, padding=1)"
+    mod = expression(f"{convolved} * {other.format(f'R.abs({convolved})')}", "2 8 8", "8 8 3")
+    built, arrays = build(mod), arguments(mod)
+    assert not built.report.notes
+    assert_close(run(built, arrays), run(tvm.compile(mod, "llvm"), arrays))
+
+
+@pytest.mark.parametrize("guard", ["R.isnan(weights)", "R.astype(R.min(hidden, -1, True), 'bool')"])
+def test_a_guarded_row_keeps_the_nans_of_the_values(guard):
+    mod = module(f"""
+        def main(a: R.Tensor((2, n, 8), "float32"), v: R.Tensor((2, n, 19), "float32"),
+                 mask: R.Tensor((n, n), "float32")):
+            scores = R.matmul(a, R.permute_dims(a, [0, 2, 1])) + mask
+            weights = R.nn.softmax(scores)
+            hidden = R.astype(R.equal(scores, R.const(float("-inf"))), "int8")
+            return R.matmul(R.where({guard}, R.const(0.0), weights), v)
+    """)
+    built = build(mod)
+    assert built.report.launches == 1
+    for n in 3, 101:
+        a, v, mask = arguments(mod, n=n)
+        mask[0], mask[1, 2], v[0, 1, 4], v[1, 2, 18] = -np.inf, np.nan, np.nan, np.inf
+        with np.errstate(invalid="ignore"):
+            scores = np.exp(a @ a.swapaxes(1, 2) + mask, dtype="float64")
+            weights = scores / scores.sum(-1, keepdims=True)
+            weights[:, : 2 if "isnan" in guard else 1] = 0
+            wanted = (weights[..., None] * v[:, None]).sum(2)
+        np.testing.assert_allclose(run(built, [a, v, mask])[0], wanted, atol=1e-4)
 
 
 @pytest.mark.parametrize("zeros", ["R.zeros_like({})", "R.full_like({}, R.const(0.0))"])
@@ -103,8 +139,9 @@ def test_code_for_other_cpus(triple, cpu, instruction):
     assert instruction in built.mod.imports[0].inspect_source("asm")
 
 
-def test_a_failure_to_generate_costs_only_speed(monkeypatch):
-    monkeypatch.setattr(matmul, "matmul", lambda *_: 1 / 0)
+@pytest.mark.parametrize("part", [(matmul, "matmul"), (products, "rules")])
+def test_a_failure_to_generate_costs_only_speed(monkeypatch, part):
+    monkeypatch.setattr(*part, lambda *_: 1 / 0)
     mod = expression(*KERNELS["matmul"][1:])
     with pytest.warns(RuntimeWarning, match="Generating kernels failed"):
         built = build(mod)

@@ -108,28 +108,34 @@ def _one_by_one(
         update(lambda *at: code.computed(exp_of_negative(weight(*at) - base)))
         total, sums = rows.total(code, sizes.keys, weight), code.scratch(sizes.width)
         code.across(sizes.width, lambda at, lane: code.store(sums, at + lane, ZERO))
-        with code.loop(sizes.keys) as key:
-            value = values.permuted([0, 2, 1]).fixed(code, [batch, key])
 
-            def add(at: Index, lane: Index) -> None:
-                term = weights[key] * load(code, value, at, lane)
-                code.store(sums, at + lane, sums[at + lane] + term)
+        def guarded(key: Index) -> Any:
+            return _guarded(weights[key], total, scores.guard, ZERO)
 
-            code.across(sizes.width, add)
-        output.write(
-            code,
-            (batch, row),
-            0,
-            sizes.width,
-            lambda at, lane: _mean(sums[at + lane], total, scores.guard),
-        )
+        _weigh(code, sizes, values.fixed(code, [batch]), guarded, sums)
+        divisor = code.let(_guarded(total, total, scores.guard, ZERO + 1))
+        output.write(code, (batch, row), 0, sizes.width, lambda at, lane: sums[at + lane] / divisor)
 
 
-def _mean(weighted: Any, total: Any, guard: str | None) -> Any:
+def _weigh(
+    code: Code, sizes: Sizes, values: Strided, weight: Callable[[Index], Any], sums: Any
+) -> None:
+    """Adds the values to `sums`, for one query."""
+    with code.loop(sizes.keys) as key:
+        value, factor = values.permuted([1, 0]).fixed(code, [key]), code.let(weight(key))
+
+        def add(at: Index, lane: Index) -> None:
+            code.store(sums, at + lane, sums[at + lane] + factor * load(code, value, at, lane))
+
+        code.across(sizes.width, add)
+
+
+def _guarded(value: Any, total: Any, guard: str | None, other: Any) -> Any:
+    """`other` in a row whose weights the guard makes zero, going by their `total`."""
     if guard is None:
-        return weighted / total
+        return value
     is_kept = total > ZERO if guard == "nan" else tirx.Not(opaque(tirx.EQ(total, ZERO), 1))
-    return tirx.Select(is_kept, weighted / total, ZERO)
+    return tirx.Select(is_kept, value, other)
 
 
 def _in_panels(
@@ -153,7 +159,7 @@ def _in_panels(
         with code.loop(parts(sizes.keys, _KEYS)) as block:
             start = code.let(block * _KEYS)
             state.attend(keys.fixed(code, [batch]), values.fixed(code, [batch]), masks, start)
-        state.normalise()
+        state.normalise(values.fixed(code, [batch]))
         with code.loop(count) as row:
             output.write(
                 code,
@@ -233,10 +239,25 @@ class _Panel:
                 )
             self._product(values, 0, self._sizes.width, start, count, block, self.sums, fade)
 
-    def normalise(self) -> None:
-        width, total, guard = self._width, self._total, self._scores.guard
-        with self._code.loop(self._sizes.width) as row:
-            self._set(self.sums, row, lambda i: _mean(self.sums[row * width + i], total[i], guard))
+    def normalise(self, values: Strided) -> None:
+        code, sizes, total, guard = self._code, self._sizes, self._total, self._scores.guard
+        # Weights of zero still pass on the NaNs of the values, and make NaNs of their infinities.
+        blank = code.scratch(sizes.width) if guard == "nan" else None
+        if blank is not None:  # the weights were NaNs, so the sums do not show which those are
+            code.across(sizes.width, lambda at, lane: code.store(blank, at + lane, ZERO))
+            dropped = rows.total(
+                code, self._width, lambda at, i: _guarded(ZERO, total[at + i], guard, ZERO + 1)
+            )
+            with code.when(dropped > ZERO):
+                _weigh(code, sizes, values, lambda _: opaque(ZERO, 1), blank)
+        with code.loop(sizes.width) as row:
+
+            def mean(lane: Index) -> Any:
+                own = self.sums[row * self._width + lane]
+                other = own if blank is None else blank[row]
+                return _guarded(own / total[lane], total[lane], guard, other)
+
+            self._set(self.sums, row, mean)
 
     def _reader(self, mask: Operand, start: Index, count: Index) -> Callable[[Index, Index], Any]:
         code = self._code
