@@ -174,6 +174,11 @@ class Check:
             source, case.arguments, wanted, found, self.tolerance, is_near
         ):
             return wanted if is_near else wanted._replace(error="a difference due to rounding")
+        # Integer inputs have no last bits. A large move may be a fault of the optimiser's.
+        if self.tolerance.follows_scale and is_near and (optimized := self._source.optimized):
+            moved = optimized(name, case.arguments)
+            if leeway.moves_as_far(moved, wanted, found, self.tolerance):
+                return wanted
         if self._source.may_reorder_ties and self._is_generated:
             apart = leeway.without_ties(case.arguments)
             if not outcomes.difference(source(apart), ours(apart), self.tolerance):

@@ -47,6 +47,25 @@ def test_a_misread_node_is_named(monkeypatch):
     assert re.search(r"the output `y` .* in ONNX Runtime .* node `d` \(Sin\)$", str(found))
 
 
+def test_a_draw_that_does_not_reach_the_output_is_not_named(monkeypatch):
+    monkeypatch.setitem(CONVERTERS, ("", "Sin"), arithmetic.tanh)
+    text = """g (float[n] x) => (float[n] y) <float zero = {0}>
+        { r = RandomNormalLike(x)  e = Mul(r, zero)  s = Sin(x)  y = Add(s, e) }"""
+    assert str(check_library("m.onnx", built(text))).endswith("node `s` (Sin)")
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "equal"), (1.009, "different")])
+def test_rounding_that_the_reference_itself_does_without(factor, verdict):
+    """ONNX Runtime's optimiser cancels the two biases. No input has last bits to change."""
+    text = "g (int64[1,1,8,8] i) => (float[1,1,8,8] y) { x = Cast<to=1>(i)  %s }"
+    w, bias = np.full((1, 1, 1, 1), 1e-3, "f"), np.full(1, 1e3, "f")
+    exact = built(text % "y = Conv(x, w)", w=w * np.float32(factor))
+    rounded = text % "c = Conv(x, w, up)  y = Add(c, down)"
+    onnx.save(model(rounded, w=w, up=bias, down=-bias.reshape(1, 1, 1)), "m.onnx")
+    inputs = {"i": np.arange(64).reshape(1, 1, 8, 8)}
+    assert check_library("m.onnx", exact, inputs).verdict == verdict
+
+
 def test_a_library_of_other_weights_is_traced_through_its_own_kernels():
     stale = built(NET, u=U, v=V * 1.01)
     onnx.save(model(NET, u=U, v=V), "m.onnx")

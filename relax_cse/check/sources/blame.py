@@ -31,9 +31,15 @@ def first_to_part(
     with signature.every_value() as places:
         mod = loading.read(file, shapes, is_strict=False)
     machine = relax.VirtualMachine(build(mod), tvm.cpu())
-    found = outcomes.call(machine["main"], arguments).results.values()
-    ours = dict(zip(map(str, mod["main"].attrs["output_names"]), found, strict=False))
-    shared = [name for name in places if name in wanted and name in ours]
+
+    def values() -> dict[str, Any]:
+        found = outcomes.call(machine["main"], arguments).results.values()
+        return dict(zip(map(str, mod["main"].attrs["output_names"]), found, strict=False))
+
+    ours, again = values(), values()
+    # A random draw always parts from the source's, but the outputs were found not to depend on it.
+    steady = {name for name in ours if not outcomes.between(ours[name], again[name], tolerance)}
+    shared = [name for name in places if name in wanted and name in steady]
     for name in shared:
         if outcomes.between(wanted[name], ours[name], tolerance):
             return f"The first value to part from the source is that of {places[name]}"

@@ -30,10 +30,16 @@ def is_rounding(
         noise = _NUDGES.get(x.dtype.name, 2.0**-18) * rng.standard_normal(x.shape)
         return np.asarray(noise if is_near and not x.any() else x * (1 + noise), x.dtype)
 
-    moved = source([nudged(x) if is_float(x) else x for x in arguments]).results
+    moved = source([nudged(x) if is_float(x) else x for x in arguments])
+    return moves_as_far(moved, wanted, found, tolerance)
+
+
+def moves_as_far(moved: Outcome, wanted: Outcome, found: Outcome, tolerance: Tolerance) -> bool:
+    """Whether `found` is about as near to `wanted` as `moved`, another outcome of the source."""
     results = dict(found.results)
     for path, value in wanted.results.items():
-        if _distance(value, results.get(path)) <= 4 * _distance(value, moved.get(path)) < np.inf:
+        allowed = 4 * _distance(value, moved.results.get(path))
+        if _distance(value, results.get(path)) <= allowed < np.inf:
             results[path] = value
     return outcomes.difference(wanted, found._replace(results=results), tolerance) is None
 

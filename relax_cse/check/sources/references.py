@@ -36,6 +36,8 @@ class Reference(NamedTuple):
     trace: Callable[[Sequence[Any]], dict[str, Any]] | None = None
     ops: str = ""  # the names of those in the model
     unchecked: str = ""  # what it leaves unchecked, and what to do about that
+    # The same call with the source's own optimisations, which round in other places.
+    optimized: Callable[[str, Sequence[Any]], Outcome] | None = None
 
     @property
     def may_drop_nans(self) -> bool:
@@ -83,13 +85,13 @@ def _onnx_runtime(file: File, mod: tvm.IRModule) -> Reference:
     with file.open() as stream:
         model, apart = reader.whole(stream, file.name)
     names = [*map(str, mod["main"].attrs["input_names"])]
-    options = runtime.SessionOptions()
-    options.log_severity_level = 4
-    options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
     values = [*map(runtime.OrtValue.ortvalue_from_numpy, apart.values())]
-    options.add_external_initializers([*apart], values)
 
-    def runner() -> Callable[[Sequence[Any]], Any]:
+    def runner(level: str = "ORT_DISABLE_ALL") -> Callable[[Sequence[Any]], Any]:
+        options = runtime.SessionOptions()
+        options.log_severity_level = 4
+        options.graph_optimization_level = getattr(runtime.GraphOptimizationLevel, level)
+        options.add_external_initializers([*apart], values)
         text = model.SerializeToString()
         session = runtime.InferenceSession(text, options, ["CPUExecutionProvider"])
         session.kept = values  # which it does not own
@@ -106,7 +108,8 @@ def _onnx_runtime(file: File, mod: tvm.IRModule) -> Reference:
         return " ".join([*(node.op_type for node in owner.node), *inner])
 
     ops = " ".join(map(op_types, (model.graph, *model.functions)))
-    return Reference("ONNX Runtime", _calling(runner()), trace, ops)
+    optimized = _calling(lambda given: runner("ORT_ENABLE_ALL")(given))  # seldom needed
+    return Reference("ONNX Runtime", _calling(runner()), trace, ops, optimized=optimized)
 
 
 def _torch(file: File, state: list[str]) -> Reference:
