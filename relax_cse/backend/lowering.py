@@ -101,6 +101,7 @@ class Lowering:
             "generate kernels": [self._generated] * is_generated,
             "absorb transposes": [_rules("AbsorbTransposes", absorb_transposes)] * self.schedule,
             "legalise": [
+                _rules("AvoidFaults", workarounds.copy_pooled_results),
                 transform.LegalizeOps(legalizers if is_gpu else narrow.legalizers(legalizers)),
                 _check_legalised,
                 kernel_fusion.merge_groups,

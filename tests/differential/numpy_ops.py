@@ -128,6 +128,7 @@ OPS = {
 KEEPS_OTHER = {
     ("add", 0, 0), ("add", 1, 0), ("subtract", 1, 0),
     ("multiply", 0, 1), ("multiply", 1, 1), ("divide", 1, 1),
+    ("logical_or", 0, 0), ("logical_or", 1, 0), ("logical_and", 0, 1), ("logical_and", 1, 1),
 }  # fmt: skip
 KEEPS_SCALAR = {("multiply", 0, 0), ("multiply", 1, 0), ("divide", 0, 0)}
 

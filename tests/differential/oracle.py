@@ -29,8 +29,9 @@ _KILLED = object()
 
 
 class Oracle:
-    def __init__(self, mod):
-        self._mod = mod
+    def __init__(self, mod, pools_calls=True):
+        """`pools_calls` says whether some calls become constants, as in TVM but not in `build`."""
+        self._mod, self._pools_calls = mod, pools_calls
         self._functions = {}
         self._constants = {}
         self._in_branch = False  # of what is being translated. TVM makes no views there.
@@ -119,10 +120,9 @@ class Oracle:
             return lambda registers: _alive(registers[var][0])
         if cls is tirx.IntImm:
             return lambda _, value=expr.value: value
-        if cls is tvm.ir.GenericConst:  # the executable pools equal constants
+        if cls is tvm.ir.GenericConst:
             data = np.from_dlpack(expr.value)
-            pool = data.shape, data.dtype, data.tobytes()
-            return lambda _: self._constants.setdefault(pool, data.copy())
+            return lambda _: self._pooled(data)
         if cls in (relax.Tuple, relax.ShapeExpr):
             parts = [*map(self._expr, expr.fields if cls is relax.Tuple else expr.values)]
             return lambda registers: tuple([part(registers) for part in parts])
@@ -150,6 +150,10 @@ class Oracle:
             return lambda registers: values[not test(registers)](registers)
         combine, a, b = _ARITHMETIC[cls], self._expr(expr.a), self._expr(expr.b)
         return lambda registers: combine(a(registers), b(registers))
+
+    def _pooled(self, data):
+        """The executable keeps one of each set of equal constants."""
+        return self._constants.setdefault((data.shape, data.dtype, data.tobytes()), data.copy())
 
     def _body(self, seq, in_branch):
         outer, self._in_branch = self._in_branch, in_branch
@@ -183,11 +187,15 @@ class Oracle:
 
     def _op(self, name, call, args, makes_views):
         function, copied = _as_lowered(name, call, args)
+        is_pooled = name == "arange" and all(type(each) is tirx.IntImm for each in args)
+        is_pooled |= name == "astype" and _is_scalar(args[0])
 
         def apply(*given):
             if self._watch:
                 self._watch(name, function, given)
             result = function(*given)
+            if is_pooled and self._pools_calls:
+                return self._pooled(np.array(result))
             if type(result) is tuple:
                 return tuple(np.array(each, order="C") for each in result)
             if makes_views and copied is not None:

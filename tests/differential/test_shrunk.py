@@ -419,3 +419,72 @@ def test_a_boolean_may_meet_a_number(value, expected):
         main = relax.VirtualMachine(executable, tvm.cpu())["main"]
         result = main(tvm.runtime.tensor(mask), tvm.runtime.tensor(i)).numpy()
         np.testing.assert_array_equal(result, expected(i, mask).astype("int32"), strict=True)
+
+
+def twice_called(executable):
+    main = relax.VirtualMachine(executable, tvm.cpu())["main"]
+    zeros = tvm.runtime.tensor(np.zeros(4, "float32"))
+    return [[each.numpy().tolist() for each in main(zeros)] for _ in range(2)]
+
+
+RANGE = 'R.arange(0, 4, 1, dtype="float32")'
+
+
+@pytest.mark.parametrize(
+    "twin",
+    [RANGE, "R.const([0.0, 1.0, 2.0, 3.0])", "R.negative(R.const([-0.0, -1.0, -2.0, -3.0]))"],
+)
+def test_a_write_to_a_range_reaches_no_twin_and_no_later_call(twin):
+    mod = module(f"""
+        def main(x: V):
+            a = {RANGE}
+            b = {twin}
+            before = R.add(b, x)
+            written = bump(a)
+            after = R.add(b, x)
+            return (R.add(written, x), R.add(before, x), R.add(after, x))
+    """)
+    for optimize in True, False:
+        expected = [[1, 2, 3, 4], [0, 1, 2, 3], [0, 1, 2, 3]]
+        assert twice_called(build(mod, optimize=optimize)) == [expected] * 2
+    stock, optimised = (tvm.compile(each, "llvm") for each in (mod, Optimize()(mod)))
+    assert twice_called(optimised) == twice_called(stock)
+
+
+@pytest.mark.parametrize("operand", ["R.const(1)", "one", "R.negative(R.const(-1))"])
+def test_a_write_to_a_converted_scalar_reaches_no_later_call(operand):
+    mod = module(f"""
+        @T.prim_func(private=True, s_tir=True)
+        def step(A: T.Buffer((), "float32")):
+            A[()] = A[()] + T.float32(1)
+
+        def main(x: V):
+            one = R.const(1)
+            a = R.astype({operand}, "float32")
+            written = R.call_tir_inplace(Module.step, (a,), [0], out_ty=R.Tensor((), "float32"))
+            return (R.add(x, written),)
+    """)
+    assert twice_called(build(mod)) == [[[2] * 4]] * 2
+    stock, optimised = (tvm.compile(each, "llvm") for each in (mod, Optimize()(mod)))
+    assert twice_called(optimised) == twice_called(stock)
+
+
+@pytest.mark.parametrize("result", ["a", "R.reshape(a, (2, 2))"])
+def test_a_caller_may_write_to_a_range_that_is_returned(result):
+    mod = module(f"""
+        def main():
+            with R.dataflow():
+                a = {RANGE}
+                b = {result}
+                R.output(b)
+            return b
+    """)
+    main = relax.VirtualMachine(build(mod), tvm.cpu())["main"]
+    first = main()
+    first.copyfrom(np.zeros(first.shape, "float32"))
+    assert main().numpy().ravel().tolist() == [0, 1, 2, 3]
+
+
+def test_a_range_that_is_only_read_is_not_copied():
+    mod = module(f"def main(x: V): return R.add({RANGE}, x)")
+    assert build(mod, optimize=False, schedule=False).report.launches == 1

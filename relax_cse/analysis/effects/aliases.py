@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from relax_cse.analysis import types
 from relax_cse.analysis.constants import ConstantNumbers
 from relax_cse.analysis.effects.calls import Calls, Place, Root
+from relax_cse.analysis.effects.views import may_become_constant
 from relax_cse.ir.ffi import handle
 from relax_cse.ir.graph import CALL, FUNCTION, IF, LITERAL, PARAM, Node
 from relax_cse.ir.program import Program
@@ -35,6 +36,8 @@ class Sharing:
             return (Root.OUTSIDE,) if is_plain else (*Root,)
         if place.origin is not None:
             return (place.origin,)
+        if may_become_constant(place) and self._may_be_written(place):
+            return (Root.OUTSIDE, *self._calls.may_view(place))
         if place.kind is CALL:
             if types.is_immutable(place.ty):
                 return ()
@@ -59,11 +62,12 @@ class Sharing:
                     pending += self.sources(function, place)
         return found
 
-    def _may_be_written(self, literal: Node) -> bool:
+    def _may_be_written(self, node: Node) -> bool:
         written = self.written_constants
-        if not literal.is_tensor_constant:
-            return False
-        return written is None or self._constants.of(literal.expr.value) in written
+        if not written:
+            return written is None and (node.kind is CALL or node.is_tensor_constant)
+        constant = self._calls.constant(node)
+        return constant is not None and self._constants.of(constant.value) in written
 
 
 def is_input(place: Place, function: Node) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tvm
 
@@ -58,6 +58,7 @@ class Calls:
         self._computing: dict[tuple[int, int], bool] = {}  # by callee, and number of inputs
         self.kernel_facts = functools.cache(kernel_facts)
         self._kernel_only_copies = functools.cache(views.kernel_only_copies)
+        self._constant_of = functools.cache(views.constant_of)
         self._holds_object = functools.cache(lambda node: types.holds_object(node.ty))
         # What each Relax function does, in terms of its parameters and captures.
         self.summaries: dict[Node, Effect] = {}
@@ -123,6 +124,12 @@ class Calls:
         else:
             copies = kernel is not None and self._kernel_only_copies(kernel)
         return views.viewable(call, invocation.args) if copies else []
+
+    def constant(self, node: Node) -> Any:
+        """The constant that `node` is, or that lowering may put in its place. Else None."""
+        if views.may_become_constant(node):
+            return self._constant_of(node)
+        return node.expr if node.is_tensor_constant else None
 
     def _unwrap(self, call: Node) -> Invocation:
         if call.op is not None and call.op not in CONVENTIONS:

@@ -96,8 +96,8 @@ class ModuleWrites:
             for place in self._log(function).record(write, targets):
                 if isinstance(place, Root):
                     continue
-                if place.is_tensor_constant:
-                    tensor = place.expr.value
+                if (constant := self.calls.constant(place)) is not None:
+                    tensor = constant.value
                     self.constants.add(self._numbers.of(tensor))
                     self.constant_layouts.add((str(tensor.dtype), tuple(tensor.shape)))
                 callee = self._function_behind(place)

@@ -1,4 +1,4 @@
-"""Which pure calls become views of their operands when TVM lowers them.
+"""Which pure calls make no new tensor once TVM has lowered them: views, and constants.
 
 `RewriteDataflowReshape` turns any kernel that merely copies into a view. That takes in more than
 reshapes: an `astype` to the same dtype, a full slice and `x * 1` all qualify.
@@ -39,6 +39,23 @@ def op_may_only_copy(call: Node, facts: Facts) -> bool:
         scalar is not None and _lowers_to_copy(call.op, position, dtypes[1 - position], *scalar)
         for position, scalar in enumerate(scalars)
     )
+
+
+def may_become_constant(node: Node) -> bool:
+    """Whether `LegalizeOps` may work the call out, and leave a constant in its place."""
+    if node.op == "relax.astype":
+        return _scalar(node.operands[0].definition) is not None
+    return node.op == "relax.arange" and types.static_extents(node.ty) is not None
+
+
+def constant_of(call: Node) -> Any:
+    """That constant, or None if TVM makes none."""
+    args = [each.definition.expr for each in call.operands]
+    try:
+        spelled = relax.Call(call.expr.op, args, call.expr.attrs)
+        return call.expr.op.get_attr("FLegalize")(None, spelled)
+    except Exception:  # it asks for the builder if it needs a kernel
+        return None
 
 
 def kernel_only_copies(kernel: tirx.PrimFunc) -> bool:

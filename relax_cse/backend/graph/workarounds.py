@@ -6,6 +6,7 @@ from typing import Any
 import tvm
 from tvm import relax
 
+from relax_cse.analysis.effects.views import may_become_constant
 from relax_cse.backend.schedule.sums import is_narrow
 from relax_cse.ir import ffi
 from relax_cse.ir.edits import Rewrite
@@ -42,6 +43,20 @@ def _with_own_symbols(symbols: dict[int, Any], ty: Any, condition: Any, *branche
         return ffi.substitute(branch, {key: tvm.ir.Var(s.name, s.ty) for key, s in symbols.items()})
 
     return ffi.typed(relax.If(condition, *map(renamed, branches)), ty)
+
+
+@step
+def copy_pooled_results(sweep: Sweep) -> None:
+    """Copies the constant that lowering makes of a call, if the result is written or returned
+
+    Or else a write to a fixed `arange` would reach each equal one, and every later call.
+    """
+    for rewriter in sweep.rewriters.values():
+        for node in filter(may_become_constant, rewriter.graph.nodes):
+            is_exposed = rewriter.effects.result_written(node) or rewriter.is_returned(node)
+            can_copy = is_exposed and rewriter.is_open(node) and rewriter.copying_op(node.ty)
+            if can_copy and (constant := rewriter.effects.calls.constant(node)) is not None:
+                rewriter.edits.rewrites[node] = Rewrite.to(rewriter.copy(node.ty, constant))
 
 
 @rule("relax.cumsum")
