@@ -119,7 +119,9 @@ OPS = {
     "nn.pad": lambda x, pad_width, pad_value, **_: np.pad(
         x, np.reshape(pad_width, (-1, 2)), constant_values=pad_value
     ),
-    "take": lambda x, indices, axis, **_: np.take(x, indices, axis),
+    "take": lambda x, indices, axis, mode: np.take(
+        x, indices, axis, mode=mode if mode in ("clip", "wrap") else "raise"
+    ),
     "split": lambda x, indices_or_sections, axis: tuple(np.split(x, indices_or_sections, axis)),
 }
 
