@@ -121,6 +121,8 @@ class Lowering:
             "call the virtual machine": [
                 transform.LowerAllocTensor(),
                 transform.KillAfterLastUse(),
+                # That pass renames sizes, and may leave two branches with one symbol again.
+                _rules("AvoidFaults", workarounds.separate_branch_symbols),
                 transform.LowerRuntimeBuiltin(),
                 transform.ComputePrimValue(),
                 transform.VMShapeLower(),

@@ -141,6 +141,19 @@ CONTROL = {
             b = R.match_cast(x, R.Tensor((k,), "float32"))
             return b + r
     """,
+    "a size that each branch names again": """
+        def main(x: V, flag: FLAG):
+            k, i, j = T.int64(), T.int64(), T.int64()
+            z = R.match_cast(x, R.Tensor((k,), "float32"))
+            y = R.exp(z)
+            if flag:
+                a = R.match_cast(y, R.Tensor((i,), "float32"))
+                r = R.sum(a)
+            else:
+                b = R.match_cast(y, R.Tensor((j,), "float32"))
+                r = R.max(b)
+            return r
+    """,
     "an op on a closure's result": """
         def main(x: R.Tensor((n,), "float32"), flag: FLAG):
             s = R.negative(x)

@@ -24,6 +24,9 @@ EXPECTED = {
     "a size defined in branches and after them": lambda x, y, flag: [
         x + (y.sum() if flag else x.max())
     ],
+    "a size that each branch names again": lambda x, flag: [
+        np.exp(x).sum() if flag else np.exp(x).max()
+    ],
     "an op on a closure's result": lambda x, flag: [(np.exp(-x) if flag else -x) + x],
     "a closure that captures only a size": lambda x, flag: [x * 2 if flag else x],
     "a closure that calls another": lambda x, _: [np.exp(np.sin(x)) * x + np.sin(x)],
@@ -49,7 +52,7 @@ EXPECTED = {
 def test_both_sides(name, optimize):
     mod = module(CONTROL[name])
     built = build(mod, optimize=optimize)
-    for flag in True, False:
+    for flag in False, True:  # or the second could read a size that the first has left behind
         arrays = arguments(mod, flag)
         wanted = EXPECTED[name](*arrays)
         assert_close(run(built, arrays)[: len(wanted)], wanted)

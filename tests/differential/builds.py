@@ -18,6 +18,7 @@ from tests.differential.programs import module_of
 from tests.support.execute import lowering_for, run_passes
 
 THEIRS, OURS = "theirs", "ours"
+_MATCH, _STORE, _CHECK = "vm.builtin.match_shape", 1, 3
 _FUSING = ["AnnotateTIROpPattern", "FoldConstant", "FuseOps", "FuseTIR"]
 # These may drop or reorder effects and change bits, whatever came before them.
 _UNSAFE = {"FoldConstant", "FuseOps"}
@@ -45,6 +46,7 @@ def against_tvm(plan):
     """The oracle does what TVM's default build does, and so do the results of our passes."""
     mod = module_of(plan)
     yield THEIRS
+    _require_stored_sizes(run_passes(mod, lowering_for(mod))["main"].body, set())
     real = _outcomes(mod, lowering_for(mod))
     yield OURS
     for old, new in zip(real, _predicted(mod), strict=True):
@@ -107,6 +109,22 @@ def _check_passes(mod, lowering, expected):
             for old, new in zip(expected, _outcomes(result, lowering), strict=True):
                 assert (found := difference(old, new)) is None, found
                 assert new.shared <= old.shared or name != "Optimize", "outputs share storage"
+
+
+def _require_stored_sizes(body, lost):
+    """TVM may check a size against a slot that only another branch fills, which is garbage."""
+    stored = set()
+    for value in (binding.value for block in body.blocks for binding in block.bindings):
+        if isinstance(value, relax.If):
+            for branch in (value.true_branch, value.false_branch):
+                lost |= _require_stored_sizes(branch, lost)
+        elif isinstance(value, relax.Call) and getattr(value.op, "global_symbol", "") == _MATCH:
+            codes = [int(each) for each in value.args[3:-1]]
+            for code, slot in zip(codes[::2], codes[1::2], strict=True):
+                assert code != _CHECK or slot not in lost, "TVM checks against an empty slot"
+                if code == _STORE:
+                    stored.add(slot)
+    return stored
 
 
 def _outcomes(mod, lowering):
