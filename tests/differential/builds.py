@@ -60,7 +60,9 @@ def scheduled(plan, may_refuse):
     """`build` agrees with the program as it was written. It may refuse one that TVM does."""
     mod = module_of(plan)
     yield THEIRS if may_refuse else OURS
-    executable = relax_cse.build(machine.copy(mod), optimize=_PASSES["Optimize"])
+    # `Optimize` removes much of what would trip TVM, so every other program goes without.
+    optimize = len(plan.steps) % 2 == 0 and _PASSES["Optimize"]
+    executable = relax_cse.build(machine.copy(mod), optimize=optimize)
     yield OURS
     yield from (f"`build` falls back: {note[:70]}" for note in executable.report.notes)
     # Like the executable, these carry over what one run has written to a constant.
