@@ -15,6 +15,7 @@ from tvm import relax
 
 from relax_cse.analysis import types
 from relax_cse.analysis.effects.outputs import holds
+from relax_cse.analysis.effects.views import may_become_constant
 from relax_cse.ir import ffi
 from relax_cse.ir.edits import Rewrite
 from relax_cse.ir.ffi import handle
@@ -152,7 +153,11 @@ class Replacer:
             if each in new.nodes and each not in opened:
                 opened.add(each)
                 held += holds(each, calls)
-        old = [each for each in held if each not in new.nodes or each.kind is LITERAL]
+        old = [
+            each
+            for each in held
+            if each not in new.nodes or each.kind is LITERAL or may_become_constant(each)
+        ]
         is_fresh = not old and len({*held}) == len(held)
         # A new value that it holds counts too. No write is on record for that, so a later rewrite
         # would be free to put an old one in its place.

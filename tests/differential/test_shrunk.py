@@ -6,13 +6,16 @@ import tvm
 from tvm import relax
 
 from relax_cse import (
+    ApplyRules,
     ElideLayouts,
     EliminateIdentities,
     FuseEpilogues,
     Optimize,
     Reason,
     ShareWork,
+    Simplify,
     build,
+    rule,
 )
 from tests.differential import machine
 from tests.differential.oracle import Oracle
@@ -488,3 +491,39 @@ def test_a_caller_may_write_to_a_range_that_is_returned(result):
 def test_a_range_that_is_only_read_is_not_copied():
     mod = module(f"def main(x: V): return R.add({RANGE}, x)")
     assert build(mod, optimize=False, schedule=False).report.launches == 1
+
+
+def test_no_rule_trusts_a_range_that_an_earlier_call_has_written():
+    mod = module("""
+        @T.prim_func(private=True, s_tir=True)
+        def step(A: T.Buffer((2,), "int64")):
+            for i in range(2):
+                A[i] = A[i] + T.int64(1)
+
+        def main(x: V):
+            a = R.arange(0, 2, 1, dtype="int64")
+            taken = R.take(R.add(x, R.const([5.0, 6.0, 7.0, 8.0])), a, axis=0)
+            written = R.call_tir_inplace(Module.step, (a,), [0], out_ty=R.Tensor((2,), "int64"))
+            return (taken, R.negative(written))
+    """)
+    assert twice_called(build(mod)) == [[[5, 6], [-1, -2]]] * 2
+    stock, optimised = (tvm.compile(each, "llvm") for each in (mod, Optimize()(mod)))
+    assert twice_called(optimised) == twice_called(stock)
+
+
+@rule("relax.strided_slice")
+def _counts_again(call, graph):
+    return relax.op.arange(0, 4, 1, dtype="float32")
+
+
+@pytest.mark.parametrize("transform", [Simplify(), ApplyRules([_counts_again])])
+def test_an_output_does_not_become_a_range_that_later_calls_share(transform):
+    mod = module(f"""
+        def main(x: V):
+            a = {RANGE}
+            return R.strided_slice(R.concat([a, a]), [0], [0], [4])
+    """)
+    main = relax.VirtualMachine(tvm.compile(transform(mod), "llvm"), tvm.cpu())["main"]
+    zeros = np.zeros(4, "float32")
+    main(tvm.runtime.tensor(zeros)).copyfrom(zeros)
+    assert main(tvm.runtime.tensor(zeros)).numpy().tolist() == [0, 1, 2, 3]

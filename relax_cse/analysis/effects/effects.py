@@ -63,6 +63,10 @@ class Effects:
         if node.kind is CALL and not self.calls.is_plain(node.op):
             reason = self.calls.effect(node).barrier
             return reason and Obstacle(reason, node)
+        if node.kind is CALL and self.writes_constants:
+            constant = self.calls.constant(node)  # then the call no longer says what it holds
+            if constant is not None and self.is_written_constant(constant.value):
+                return Obstacle(Reason.CONSTANT_WRITTEN, node)
         return None
 
     def _first_barrier(self, _owner: Node, children: list[Node]) -> Obstacle | None:

@@ -7,6 +7,7 @@ import tvm
 
 from relax_cse.analysis import types
 from relax_cse.analysis.effects.calls import Calls
+from relax_cse.analysis.effects.views import may_become_constant
 from relax_cse.ir.graph import CALL, FUNCTION, IF, LITERAL, PARAM, TUPLE, Node
 from relax_cse.ops.facts import Work, lookup
 from relax_cse.support.union_find import find
@@ -72,6 +73,8 @@ class Outputs:
     def _is_input(self, node: Node) -> bool:
         if node.kind is LITERAL:
             return node.is_tensor_constant
+        if may_become_constant(node):
+            return True
         is_outer = node.kind is PARAM or node.scope.function is not self._scope
         return is_outer and not types.is_immutable(node.ty)
 

@@ -54,7 +54,8 @@ def copy_pooled_results(sweep: Sweep) -> None:
     for rewriter in sweep.rewriters.values():
         for node in filter(may_become_constant, rewriter.graph.nodes):
             is_exposed = rewriter.effects.result_written(node) or rewriter.is_returned(node)
-            can_copy = is_exposed and rewriter.is_open(node) and rewriter.copying_op(node.ty)
+            is_bound = node.binding is not None and not node.scope.sealed
+            can_copy = is_exposed and is_bound and rewriter.copying_op(node.ty)
             if can_copy and (constant := rewriter.effects.calls.constant(node)) is not None:
                 rewriter.edits.rewrites[node] = Rewrite.to(rewriter.copy(node.ty, constant))
 
