@@ -269,6 +269,9 @@ def _only_copies(name, call, args):
         order = [int(axis) % old.ndim for axis in call.attrs.axes or range(old.ndim)[::-1]]
         order = [axis for axis in order if getattr(old.shape[axis], "value", 0) != 1]
         return order == sorted(order)
+    if name == "take" and call.attrs.mode == "clip":  # every index is then clipped to 0
+        is_single = getattr(old.shape[int(call.attrs.axis)], "value", 0) == 1
+        return is_single and all(getattr(n, "value", 0) == 1 for n in args[1].ty.shape.values)
     if name in MOVES[:4]:
         return True
     return name in MOVES and tvm_ffi.structural_equal(old.shape, new.shape)
