@@ -13,5 +13,6 @@ for source in wheels/*.whl "git+file://$root"; do
     venv/bin/python -m pip install --quiet "$source"
     test -f venv/lib/python*/site-packages/relax_cse/py.typed
     venv/bin/relax-cse optimize attention.py -o smaller.py --html report.html 2>&1 | tail -n 1
+    venv/bin/relax-cse build attention.py -o attention.so --check 2>&1 | tail -n 2
     venv/bin/python -m pip uninstall --quiet --yes relax-cse
 done

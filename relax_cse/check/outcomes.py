@@ -12,6 +12,7 @@ from relax_cse.support.isolation import describe
 
 _USUAL = 5e-4
 _COARSER = {"float16": 20, "bfloat16": 100}  # than float32. Any narrower type has 400.
+_UNDERFLOW = 1e-30  # kernels may flush what is under 2e-38, and later ops may scale that up
 
 
 class Opaque(NamedTuple):
@@ -186,6 +187,9 @@ def _differing(old: Any, new: Any, tolerance: Tolerance) -> Any:
     if follows_scale:
         coarser = 1 if old.itemsize >= 4 else _COARSER.get(old.dtype.name, 400)
         rtol, atol = rtol * coarser, atol * coarser * _scale(wide_old)
+        # A tensor that is tiny throughout is still compared at its own scale.
+        largest = np.abs(wide_old[np.isfinite(wide_old)]).max(initial=0)
+        atol = np.maximum(atol, _UNDERFLOW * min(largest, 1))
     if rtol or atol:
         return ~np.isclose(wide_new, wide_old, rtol, atol, equal_nan=True)
     # Compilers do not keep the sign or the payload of a NaN, so all NaNs count as one.

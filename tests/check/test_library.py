@@ -146,6 +146,26 @@ def test_large_columns_do_not_hide_small_ones():
     assert check_library("m.onnx", other).verdict == "different"
 
 
+@pytest.mark.parametrize("factor", [1, 100])
+def test_a_softmax_that_underflows_is_equal(factor):
+    text = f"""g (float[2,16] x) => (float[2,16] y)
+        {{ k = Constant<value = float {{{factor}}}>()  s = Softmax(x)  y = Mul(s, k) }}"""
+    library = built(text)
+    x = np.tile(np.float32([0, *np.linspace(-87.1, -100, 15)]), (2, 1))
+    assert check_library("m.onnx", library, {"x": x}).verdict == "equal"
+
+
+@pytest.mark.parametrize(
+    ("largest", "rest", "differs"),
+    [(1, 1e-40, False), (1, 1e-25, True), (1e-35, 1e-36, True), (-3e38, 1e-3, True)],
+)
+def test_only_values_near_underflow_may_be_flushed(largest, rest, differs):
+    old = np.float32([largest, *[rest] * 15])
+    new = np.float32([largest, *[0] * 15])
+    assert bool(outcomes.between(old, new, outcomes.Tolerance.given(None, None))) == differs
+    assert outcomes.between(old, new, outcomes.Tolerance())
+
+
 def test_ties_are_no_difference_but_a_narrower_range_is():
     torch = pytest.importorskip("torch")
     from tests.frontend.test_torch import save
