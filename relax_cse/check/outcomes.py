@@ -186,10 +186,10 @@ def _differing(old: Any, new: Any, tolerance: Tolerance) -> Any:
     rtol, atol, follows_scale = tolerance
     if follows_scale:
         coarser = 1 if old.itemsize >= 4 else _COARSER.get(old.dtype.name, 400)
-        rtol, atol = rtol * coarser, atol * coarser * _scale(wide_old)
+        sizes = np.where(np.isfinite(wide_old), np.abs(wide_old), 0)
+        rtol, atol = rtol * coarser, atol * coarser * _scale(sizes)
         # A tensor that is tiny throughout is still compared at its own scale.
-        largest = np.abs(wide_old[np.isfinite(wide_old)]).max(initial=0)
-        atol = np.maximum(atol, _UNDERFLOW * min(largest, 1))
+        atol = np.maximum(atol, _UNDERFLOW * min(sizes.max(initial=0), 1))
     if rtol or atol:
         return ~np.isclose(wide_new, wide_old, rtol, atol, equal_nan=True)
     # Compilers do not keep the sign or the payload of a NaN, so all NaNs count as one.
@@ -197,15 +197,14 @@ def _differing(old: Any, new: Any, tolerance: Tolerance) -> Any:
     return (old.view(bits) != new.view(bits)) & ~(np.isnan(wide_old) & np.isnan(wide_new))
 
 
-def _scale(values: Any) -> Any:
+def _scale(sizes: Any) -> Any:
     """A typical magnitude for each element: of the tensor, or of a row or column that is smaller.
 
     Huge values, such as those that mask, are left out, since they would hide all the others.
     """
-    sizes = np.where(np.isfinite(values), np.abs(values), 0)
     if not sizes.any():
         return 0.0
-    sizes[sizes / 1e3 > np.quantile(sizes[sizes > 0], 0.25)] = 0
+    sizes = np.where(sizes / 1e3 > np.quantile(sizes[sizes > 0], 0.25), 0, sizes)
     scale = whole = sizes.sum() / np.count_nonzero(sizes)
     for axis in range(sizes.ndim):
         others = tuple(each for each in range(sizes.ndim) if each != axis)
