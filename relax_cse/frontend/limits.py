@@ -6,18 +6,20 @@ starts the message, and names the file and the part of it, as in "cannot import 
 
 from collections.abc import Iterable
 
+from relax_cse.ir.read import MAX_NESTING
 from relax_cse.support.errors import InputError
 
-MAX_NESTING = 100  # branches, loops and calls within one another
+MAX_IMPORTED_NESTING = 100  # subgraphs and calls, in the formats that are imported by recursion
 MAX_NODES = 1_000_000  # with each call of a function counted as its body
 MAX_RANK = 64  # NumPy's own limit
 MAX_TENSOR_BYTES = 1 << 36  # of a tensor whose sizes the file fixes
 MAX_EXPANDED_BYTES = 1 << 31  # of the constants that a reader fills in, as it does sparse weights
 
 
-def check_nesting(depth: int, what: str) -> None:
-    if depth > MAX_NESTING:
-        raise InputError(f"{what} is nested deeper than the limit of {MAX_NESTING} levels")
+def check_nesting(depth: int, what: str, limit: int = MAX_NESTING) -> None:
+    """The default is the depth to which the passes read a module."""
+    if depth > limit:
+        raise InputError(f"{what} is nested deeper than the limit of {limit} levels")
 
 
 def check_node_count(count: int, what: str) -> None:
