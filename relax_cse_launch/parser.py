@@ -59,6 +59,7 @@ def make_parser() -> argparse.ArgumentParser:
     build.add_argument("-o", "--output", help="the library, such as model.so")
     build.add_argument("--target", default="llvm", help="llvm (default), cuda, or a target as JSON")
     build.add_argument("--arch", help="the GPU to build for without having it, such as sm_90")
+    build.add_argument("--fast-math", action="store_true", help="allow float results to change")
     build.add_argument("--bench", action="store_true", help="time it beside other runtimes")
     build.add_argument("--profile", action="store_true", help="time each kernel")
     build.add_argument("--html", metavar="FILE", help="write that profile as a chart")

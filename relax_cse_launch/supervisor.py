@@ -4,22 +4,24 @@ TVM crashes on some bad input, and does not heed Ctrl-C while it computes. The p
 one, act on the other, and remove whatever the child had half written.
 """
 
-import json
+import contextlib
 import os
 import shutil
 import signal
 import sys
 from collections.abc import Callable
-from typing import TextIO
+from multiprocessing.connection import Connection
+
+from relax_cse_launch.child import Child
 
 BAD_INPUT = 2
-_to_parent: TextIO | None = None
+_to_parent: Connection | None = None
 
 
 def announce(kind: str, text: str) -> None:
     """Tell the parent of the current "step", or of a "scratch" folder to remove at the end."""
     if _to_parent is not None:
-        print(json.dumps([kind, text]), file=_to_parent, flush=True)
+        _to_parent.send((kind, text))
 
 
 def supervised(work: Callable[[], int]) -> int:
@@ -27,43 +29,37 @@ def supervised(work: Callable[[], int]) -> int:
         return work()
     stops = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
     signal.pthread_sigmask(signal.SIG_BLOCK, stops)  # until each side is ready for them
-    reader, writer = os.pipe()
-    if (child := os.fork()) == 0:
+    received: list[int] = []
+
+    def serve(to_parent: Connection) -> int:
         global _to_parent
-        os.close(reader)
-        _to_parent = os.fdopen(writer, "w")
+        _to_parent = to_parent
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, stops)
-        status = BAD_INPUT
-        try:
-            status = work()
-        finally:
-            os._exit(status)
-    os.close(writer)
-    received: list[int] = []
+        return work()
 
     def stop(number: int, _: object) -> None:
         received.append(number)
-        os.kill(child, signal.SIGKILL)
+        child.kill()
 
-    for number in stops:
-        if signal.getsignal(number) is not signal.SIG_IGN:
-            signal.signal(number, stop)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, stops)
-    os.waitid(os.P_PID, child, os.WEXITED | os.WNOWAIT)  # unreaped, so its number is not reused
-    signal.pthread_sigmask(signal.SIG_BLOCK, stops)
-    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    step = _clean_up(reader)
+    with Child(serve, BAD_INPUT) as child:
+        for number in stops:
+            if signal.getsignal(number) is not signal.SIG_IGN:
+                signal.signal(number, stop)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, stops)
+        # It is left unreaped, so that `stop` cannot kill another process that has its number.
+        os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)
+        signal.pthread_sigmask(signal.SIG_BLOCK, stops)
+        status, step = child.wait(), _clean_up(child.messages)
     return status if status >= 0 else _report(received[0] if received else -status, stops, step)
 
 
-def _clean_up(reader: int) -> str:
+def _clean_up(messages: Connection) -> str:
     """Remove the child's scratch folders, and give the last step that it began."""
     step = "starting"
-    os.set_blocking(reader, False)  # a process that the child started may hold the pipe open
-    with os.fdopen(reader, "rb") as pipe:
-        for line in (pipe.read() or b"").splitlines():
-            kind, text = json.loads(line)
+    with contextlib.suppress(EOFError):
+        while messages.poll():  # not to the end: a process that the child started may hold it open
+            kind, text = messages.recv()
             if kind == "scratch":
                 shutil.rmtree(text, ignore_errors=True)
             else:

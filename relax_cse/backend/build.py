@@ -28,6 +28,7 @@ def build(
     *,
     optimize: bool | tvm.transform.Pass = True,
     schedule: bool = True,
+    fast_math: bool = False,
     params: Mapping[str, Any] | None = None,
     exec_mode: str = "bytecode",
     system_lib: bool | None = None,
@@ -39,15 +40,16 @@ def build(
         target: `"llvm"` for this machine's CPU, `"cuda"` for its GPU, or any target of TVM's.
         optimize: Whether to apply `Optimize` first, or a pass to apply in its place.
         schedule: Whether to fuse kernels and give them vector instructions and threads.
+        fast_math: As for `Optimize`. It also lets CUDA's compiler approximate.
         params, exec_mode, system_lib: As for `tvm.relax.build`.
     """
     check_module("mod", mod)
-    _check_options(optimize, schedule)
+    _check_options(optimize, schedule, fast_math)
     resolved = targets.resolve(target)
     if exec_mode not in ("bytecode", "compiled"):
         raise ValueError(f'exec_mode must be "bytecode" or "compiled", not {exec_mode!r}')
     options = {"params": dict(params or {}), "exec_mode": exec_mode, "system_lib": system_lib}
-    lowering = Lowering(resolved, optimize, schedule)
+    lowering = Lowering(resolved, optimize, schedule, fast_math=fast_math)
     try:
         return _compiled(mod, lowering, resolved, options)
     except Exception as error:  # TVM raises errors of many classes
@@ -78,7 +80,7 @@ def _compiled(
         if not lowering.schedule:
             raise
     plain = {
-        name: schedule_kernel(kernel, target, enabled=False)[0]
+        name: schedule_kernel(kernel, target, False, lowering.fast_math)[0]
         for name, kernel in unscheduled.items()
         if RULE not in kernel.attrs
     }
@@ -97,22 +99,23 @@ def check_module(label: str, mod: Any) -> None:
         raise ValueError(f"{label} is not well formed: {found}")
 
 
-def _check_options(optimize: Any, schedule: Any) -> None:
+def _check_options(optimize: Any, schedule: Any, fast_math: Any) -> None:
     if not isinstance(optimize, bool | tvm.transform.Pass):
         raise TypeError(f"optimize must be True, False or a pass, not {optimize!r}")
     flag("schedule", schedule)
+    flag("fast_math", fast_math)
 
 
 def _pipeline(
-    *, optimize: bool | tvm.transform.Pass = True, schedule: bool = True
+    *, optimize: bool | tvm.transform.Pass = True, schedule: bool = True, fast_math: bool = False
 ) -> tvm.transform.Pass:
-    _check_options(optimize, schedule)
+    _check_options(optimize, schedule, fast_math)
 
     def run(mod: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
         current = Target.current(allow_none=True)
         # With no target, TVM generates code for a generic CPU.
         target = targets.resolve(Target("llvm") if current is None else current)
-        return lower(mod, target, optimize=optimize, schedule=schedule)[0]
+        return lower(mod, target, optimize=optimize, schedule=schedule, fast_math=fast_math)[0]
 
     return tvm.transform.module_pass(run, opt_level=0, name="relax_cse.Lower")
 

@@ -23,7 +23,7 @@ from relax_cse.frontend.weight_store import Weights
 from relax_cse.support.arguments import flag
 from relax_cse.support.errors import InputError
 from relax_cse.support.files import replacing
-from relax_cse.support.streams import without_lines
+from relax_cse.support.tvm_lock import building
 
 _WORTH_SPLICING = 1 << 24  # bytes. TVM's own way copies the weights four times.
 _ASSEMBLY = """\
@@ -55,8 +55,7 @@ class Executable(VMExecutable):  # type: ignore[misc]
         if external_weights is not None:
             flag("external_weights", external_weights)
         name = os.fspath(file_name)
-        # TVM logs that line for each allocation.
-        with without_lines(b"Scope Saving"), replacing(name, explains=False) as path:
+        with building(), replacing(name, explains=False) as path:
             result = self._linker.export(self.mod, path, external_weights, options)
         # What `fcompile` gives may be the path that it was told to write.
         return name if isinstance(result, str | Path) and Path(result) == path else result
@@ -89,7 +88,10 @@ class Linker:
                 f"a library cannot hold {own.size} bytes of weights. Keep them outside"
             )
         if own.size < _WORTH_SPLICING or options or not self._is_plain():
-            return built.export_library(name, **options)
+            # Once a machine has run it, `built` would log "Scope Saving" for each constant.
+            is_cheap = self._options["exec_mode"] == "bytecode"
+            fresh = self._linked(self._lowered, self._facts, built) if is_cheap else built
+            return fresh.export_library(name, **options)
         mod, tensors = own.with_stand_ins()
         return self._linked(mod, self._facts, built).export_library(
             name, fpack_imports=lambda small, _, __, folder: _packed(small, tensors, Path(folder))
@@ -106,7 +108,7 @@ class Linker:
     def _linked(self, lowered: tvm.IRModule, facts: Any, earlier: Any = None) -> Any:
         """Bytecode takes the kernels of an `earlier` executable, which are slow to compile."""
         described = description.attached(lowered, facts)
-        with self._target:
+        with building(), self._target:
             if earlier is None or self._options["exec_mode"] != "bytecode":
                 return relax.build(
                     described, self._target, relax_pipeline=None, **self._options

@@ -9,6 +9,7 @@ from tvm import tirx
 from tvm.target import Target
 
 from relax_cse.backend.build_report import BuildReport, failure
+from relax_cse.support.tvm_lock import building
 
 
 class FallbackWarning(RuntimeWarning):
@@ -28,7 +29,7 @@ def without_failing_schedules(
         if (name := str(var.name_hint)) not in plain:
             continue
         try:
-            with target:
+            with building(), target:
                 tirx.build(tvm.IRModule({name: kernel}), target)
         except Exception as error:  # TVM raises errors of many classes
             note = failure("generating scheduled code", error)

@@ -37,7 +37,7 @@ from relax_cse.rewrite.rewriter import Options
 from relax_cse.rewrite.rule import Rule
 from relax_cse.rules import normalisation, weights
 from relax_cse.support.isolation import ChildError, isolated
-from relax_cse.support.tvm_lock import BUILDING
+from relax_cse.support.tvm_lock import building
 
 _TIMEOUT = 3600.0
 # Of the rules that need `fast_math`, those that round otherwise but assume nothing of the values.
@@ -53,11 +53,13 @@ class Lowering:
         optimize: bool | tvm.transform.Pass,
         schedule: bool,
         generate: bool = True,
+        fast_math: bool = False,
     ) -> None:
+        self.fast_math = fast_math
         self._target, self.schedule = target, schedule
         self._generates = schedule and generate and target.kind.name == "llvm"
         self._is_ours = type(optimize) is bool  # a user's pass is given the module as it came
-        self._optimize = Optimize() if optimize is True else optimize
+        self._optimize = Optimize(fast_math=fast_math) if optimize is True else optimize
         self._prepares = optimize is not False
         self.unscheduled = tvm.IRModule()
         self.before_generating: tvm.IRModule | None = None  # to start again from, if that fails
@@ -70,7 +72,7 @@ class Lowering:
         self.before_generating = mod if self._generates else None
         entry = description.entry(mod)
         self.is_isolated = entry is not None and analyse(mod).is_isolated(entry)
-        with BUILDING, self._target:
+        with building(), self._target:
             for name, stages in self._stages().items():
                 for stage in stages:
                     mod = stage(mod)
@@ -131,6 +133,8 @@ class Lowering:
         }
 
     def _raised(self, mod: tvm.IRModule) -> tvm.IRModule:
+        # First, since a kernel that TVM has already made of `x * 0` does give 0.
+        mod = _rules("AvoidFaults", workarounds.bind_float_zeros)(mod)
         return _rules("Raise", raising())(mod) if self._generates else mod
 
     def _prepared(self, mod: tvm.IRModule) -> tvm.IRModule:
@@ -156,7 +160,7 @@ class Lowering:
 
     def _scheduled(self, mod: tvm.IRModule) -> tvm.IRModule:
         self.unscheduled = mod
-        mod, kernels = schedule_kernels(mod, self._target, self.schedule)
+        mod, kernels = schedule_kernels(mod, self._target, self.schedule, self.fast_math)
         self.report = replace(self.report, kernels=tuple(kernels))
         return mod
 
@@ -167,9 +171,14 @@ class Lowering:
 
 
 def lower(
-    mod: tvm.IRModule, target: Target, *, optimize: bool | tvm.transform.Pass, schedule: bool
+    mod: tvm.IRModule,
+    target: Target,
+    *,
+    optimize: bool | tvm.transform.Pass,
+    schedule: bool,
+    fast_math: bool = False,
 ) -> tuple[tvm.IRModule, BuildReport]:
-    lowering = Lowering(target, optimize, schedule)
+    lowering = Lowering(target, optimize, schedule, fast_math=fast_math)
     return lowering.run(mod), lowering.report
 
 

@@ -29,7 +29,6 @@ from relax_cse.runtime.arguments import checked
 from relax_cse.runtime.library import Library, Source, opened
 from relax_cse.support.errors import InputError, cause
 from relax_cse.support.isolation import ChildError, isolated
-from relax_cse.support.streams import silence
 
 _OUT_OF_RANGE = re.compile("was exported|has decomposed")
 _LOOSE = 1e-2  # a call that rounding moves further than this proves nothing
@@ -57,9 +56,8 @@ def check_library(
     """
     check_numbers(rtol=rtol or 0, atol=atol or 0, seed=seed, timeout=timeout)
     file, own = File.of(os.fspath(source)), opened(library)
-    with silence():
-        mod = source_of(file, own)
-        return Check(file, mod, own, Tolerance.given(rtol, atol)).run(inputs, seed, timeout)
+    mod = source_of(file, own)
+    return Check(file, mod, own, Tolerance.given(rtol, atol)).run(inputs, seed, timeout)
 
 
 def source_of(

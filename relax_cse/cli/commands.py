@@ -125,7 +125,7 @@ def build(options: Namespace, terminal: Terminal) -> int:
         raise InputError(f"--check must run the library, but {why_no_gpu()}")
     file, mod = _load(options.input, options, terminal)
     with terminal.step("compiling"), explained(f"cannot build {file.name}"):
-        executable = build_module(mod, target)
+        executable = build_module(mod, target, fast_math=options.fast_math)
     report, status = executable.report, DONE
     findings: dict[str, Any] = {"kernels": len(report.kernels), "launches": report.launches}
     findings["unscheduled"] = [kernel.name for kernel in report.unscheduled]

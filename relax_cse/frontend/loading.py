@@ -20,7 +20,6 @@ from relax_cse.ir import script
 from relax_cse.ir.program import functions_of
 from relax_cse.pipeline.manager import PassManager
 from relax_cse.support.errors import InputError, explained
-from relax_cse.support.streams import silence
 
 _READABLE = (".py", ".json", ".onnx", ".pt2")
 
@@ -59,8 +58,7 @@ def load(
     """
     fixed = as_shapes({} if shapes is None else shapes)
     file = File.of(os.fspath(path))
-    with silence():  # one thread at a time, as torch's reader needs
-        return read(file, fixed)
+    return read(file, fixed)
 
 
 def read(

@@ -13,7 +13,7 @@ from relax_cse.analysis.hazards import Hazard
 from relax_cse.ir import ffi
 from relax_cse.ir.graph import FIELD, LITERAL, TUPLE, Node
 from relax_cse.ir.program import Program
-from relax_cse.support.tvm_lock import BUILDING
+from relax_cse.support.tvm_lock import building
 
 Evaluator = Callable[[tvm.IRModule], Sequence[Any]]
 
@@ -22,7 +22,7 @@ def evaluate_with_tvm(mod: tvm.IRModule) -> Sequence[Any]:
     """Build `mod` as `tvm.compile` does by default, and run it."""
     try:
         # Not under the caller's instruments or options.
-        with BUILDING, tvm.transform.PassContext():
+        with building(), tvm.transform.PassContext():
             machine = relax.VirtualMachine(tvm.compile(mod, "llvm"), tvm.cpu(), "naive")
         return ffi.items(machine["main"]())
     except Exception as error:  # TVM raises errors of many classes for what it cannot build
@@ -83,7 +83,7 @@ class _Batch:
     def module(self, jobs: Sequence[Job], wanted: Sequence[Node]) -> tvm.IRModule:
         builder = self._builder
         # Outside a dataflow block, lowering makes no views, so each result has its own storage.
-        with BUILDING, builder.function("main", []):
+        with building(), builder.function("main", []):
             for job in jobs:
                 self._names[job.node] = builder.emit(self._value(job))
             builder.emit_func_output(relax.Tuple([*map(self._name, wanted)]))

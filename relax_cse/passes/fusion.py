@@ -17,7 +17,7 @@ from relax_cse.rewrite.recipe import Recipe
 from relax_cse.rewrite.rewriter import Sweep
 from relax_cse.rewrite.rule import rule, step
 from relax_cse.rules.terms import Graph, has_shape_of, is_inline_scalar, sole
-from relax_cse.support.tvm_lock import BUILDING
+from relax_cse.support.tvm_lock import building
 
 NAME = "relax_cse.FuseEpilogues"
 # Inside a kernel, TVM holds these in a wider type, and so skips a rounding.
@@ -119,7 +119,7 @@ def _built(function: Any) -> tuple[str, Any, list[Any]] | None:
         return None
     try:
         # Not under the caller's instruments or options.
-        with BUILDING, tvm.transform.PassContext():
+        with building(), tvm.transform.PassContext():
             for name in "LegalizeOps AnnotateTIROpPattern FuseOps FuseTIR".split():
                 mod = getattr(relax.transform, name)()(mod)
     except Exception:  # TVM raises errors of many classes for what it cannot lower

@@ -116,7 +116,12 @@ def _finite_product(weight: Any, scale: Any) -> Any:
     with np.errstate(all="ignore"):
         product = (weight * scale).astype(weight.dtype, copy=False)
     is_tame = np.isfinite(product).all() and np.isfinite(scale).all()
-    return const(product, str(weight.dtype)) if is_tame else None
+    if not is_tame:
+        return None
+    # A weight that underflowed to zero would make a NaN of an infinite input.
+    is_lost = (product == 0) & (weight != 0) & (scale != 0)
+    product[is_lost] = np.copysign(np.finfo(weight.dtype).tiny, product[is_lost])
+    return const(product, str(weight.dtype))
 
 
 RULES = [scale_after_weights, batch_norm_after_weights, scale_before_weights]

@@ -35,9 +35,10 @@ UNARY = [
 class Case:
     """A value pairs an expression with a tensor, and a size pairs a symbol with a number."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, is_finite=True):
         self.random, self.rng = random.Random(seed), np.random.default_rng(seed)
         self.params, self.arrays, self.builder = [], [], relax.BlockBuilder()
+        self.is_finite = is_finite
         self.is_symbolic = self.random.random() < 0.4
 
     def size(self, choices=SIZES, may_vary=True):
@@ -48,7 +49,13 @@ class Case:
     def tensor(self, sizes, may_be_known=False, array=None):
         """It may be stored with its axes in another order."""
         shape, numbers = ([each[side] for each in sizes] for side in (0, 1))
-        array = self.rng.standard_normal(numbers).astype("float32") if array is None else array
+        if array is None:
+            array = self.rng.standard_normal(numbers).astype("float32")
+            if not self.is_finite and may_be_known:  # a pruned weight makes a NaN of an infinity
+                array[self.rng.random(numbers) < 0.1] = 0
+            elif not self.is_finite and self.rng.random() < 0.6:
+                places = self.rng.integers(array.size, size=2)
+                array.flat[places] = self.rng.choice([np.inf, np.inf, -np.inf, np.nan], 2)
         order = [*range(len(shape))]
         if self.random.random() < 0.3:
             self.random.shuffle(order)
@@ -186,6 +193,8 @@ class Case:
         pairs = [(op.mean, torch.mean), (op.max, torch.amax), (op.min, torch.amin)]
         ours, theirs = self.random.choice([*pairs, (op.sum, torch.sum)])
         kept = [(1, 1) if at in over else n for at, n in enumerate(sizes)]
+        if ours in (op.max, op.min) and x[1].isnan().any():  # Relax leaves that result open
+            ours, theirs = op.sum, torch.sum
         return ours(op.abs(x[0]), over, True), theirs(x[1].abs(), over, True), kept
 
 
@@ -193,13 +202,13 @@ KINDS = [Case.matmul, Case.convolution, Case.attention, Case.rows, Case.convolut
 KINDS += [Case.concat, Case.reduction]
 
 
-def check(seed):
+def check(seed, is_finite=True):
     """Returns the rules of the kernels."""
-    case = Case(seed)
+    case = Case(seed, is_finite)
     with case.builder.function("main"):
         with case.builder.dataflow():
             expr, tensor, sizes = KINDS[seed % len(KINDS)](case)
-            if not tensor.isnan().any():  # TVM's relu and clip drop them
+            if tensor.isfinite().all():  # TVM's relu and clip drop NaNs
                 expr, tensor = case.finished(expr, tensor, sizes)
             result = case.builder.emit_output(expr)
         case.builder.emit_func_output(result, case.params)
@@ -213,4 +222,4 @@ def check(seed):
 if __name__ == "__main__":
     first, count = map(int, sys.argv[1:])
     for seed in range(first, first + count):
-        print(seed, *sorted(check(seed)), flush=True)
+        print(seed, *sorted(check(seed) | check(seed, is_finite=False)), flush=True)

@@ -24,6 +24,49 @@ def test_random_programs_agree_with_torch(seed):
     assert kernel_cases.check(seed)
 
 
+@pytest.mark.parametrize("seed", [0, 1, 2, 3, 5, 7, 10, 13, 21])
+def test_nans_and_infinities_come_out_as_in_torch(seed):
+    pytest.importorskip("torch")
+    from tests.backend import kernel_cases
+
+    assert kernel_cases.check(seed, is_finite=False)
+
+
+def test_winograd_gives_each_infinity_the_sign_of_its_tap():
+    """The middle tap is far too small to survive the transform, and one corner is pruned."""
+    weights = np.ones((32, 32, 3, 3), "float32")
+    weights[:, :, 1, 1], weights[:, :, 0, 0] = -1e-20, 0
+    x = relax.Var("x", relax.TensorType([1, 32, 13, 13], "float32"))
+    builder = relax.BlockBuilder()
+    with builder.function("main", [x]):
+        builder.emit_func_output(relax.op.nn.conv2d(x, relax.const(weights), padding=1))
+    built, image = build(builder.get()), np.zeros((1, 32, 13, 13), "float32")
+    assert "Winograd" in str(built.report)
+    image[0, 5, 6, 6] = np.inf
+    image[0, 0, 11, 1], image[0, 0, 11, 3] = 3e38, -3e38  # whose difference overflows
+    windows = np.lib.stride_tricks.sliding_window_view(np.pad(image[0], 1)[1:-1], (3, 3), (1, 2))
+    with np.errstate(invalid="ignore"):
+        wanted = (windows * weights[0, :, None, None].astype("float64")).sum((0, 3, 4))
+    np.testing.assert_allclose(run(built, [image])[0][0, 17], wanted, atol=1e32)
+
+
+def test_attention_hides_nothing_that_would_show_in_the_source():
+    source = "R.matmul(R.nn.softmax(R.matmul(a, R.permute_dims(b)) + d), c)"
+    mod = expression(source, "n 8", "m 8", "m 19", "n m")
+    built = build(mod)
+    assert built.report.launches == 1
+    for n in 1, 17:
+        assert (run(built, arguments(mod, n=n, m=0))[0] == np.zeros((n, 19))).all()
+    for operand, value in (1, np.nan), (1, 1e33), (2, np.inf), (2, np.nan):
+        q, k, v, mask = arrays = arguments(mod, n=17, m=200)
+        mask[:], mask[:, 20:], arrays[operand][190, 3] = 0, -2e30, value
+        with np.errstate(invalid="ignore"):
+            scores = q.astype("float64") @ k.T + mask
+            weights = np.exp(scores - scores.max(-1, keepdims=True))
+            wanted = (weights[..., None] * v).sum(1) / weights.sum(-1, keepdims=True)
+        np.testing.assert_allclose(run(built, arrays)[0], wanted, atol=1e-4)
+
+
 def test_attention_stores_no_scores():
     report = build(expression(ATTENTION, "2 300 8", "2 300 8", "300 300")).report
     assert (report.launches, report.planned_bytes) == (1, 2 * 300 * 8 * 4)

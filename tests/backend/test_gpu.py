@@ -1,5 +1,7 @@
 """CUDA builds: as far as source everywhere, to PTX with nvcc, and on the emulator."""
 
+import functools
+import os
 import pathlib
 import platform
 import shutil
@@ -106,6 +108,20 @@ def test_compiles_to_ptx(name):
         ptx = tvm.support.nvcc.compile_cuda(code, target_format="ptx", compiler="nvcc")
     assert b".target sm_90" in ptx
     assert b".entry" in ptx
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="no nvcc")
+@pytest.mark.parametrize("fast_math", [False, True])
+def test_only_fast_math_approximates(monkeypatch, fast_math):
+    monkeypatch.setenv("TVM_CUDA_COMPILE_MODE", "nvcc")
+    to_ptx = functools.partial(tvm.support.nvcc._compile_cuda_nvcc, target_format="ptx")
+    monkeypatch.setattr(tvm.support.nvcc, "compile_cuda", lambda code, **_: to_ptx(code))
+    code = source(build(expression("R.sin(a) / a", "64"), SM_90, fast_math=fast_math))
+    with Target(SM_90):
+        ptx = bytes(tvm.get_global_func("tvm_callback_cuda_compile")(code))
+    found = [word in ptx for word in (b"sin.approx", b"div.approx", b".ftz.f32", b"div.rn.f32")]
+    assert found == [fast_math, fast_math, fast_math, not fast_math]
+    assert "TVM_CUDA_NVCC_NO_FAST_MATH" not in os.environ
 
 
 @pytest.mark.parametrize(("kind", "word"), [("opencl", "__kernel"), ("metal", "kernel void")])

@@ -184,3 +184,22 @@ def test_a_reduction_of_nothing(schedule):
     mod = expression("(R.prod(a, 0), R.sum(a), R.matmul(R.permute_dims(a), a))", "n 2")
     found = run(build(mod, schedule=schedule), [np.zeros((0, 2), "float32")])
     assert [each.tolist() for each in found[:3]] == [[1, 1], 0, [[0, 0], [0, 0]]]
+
+
+@pytest.mark.parametrize("optimize", [True, False])
+def test_an_inline_zero_is_a_float_like_any_other(optimize):
+    x, zero = np.float32([np.nan, np.inf, -1, 0, -0.0]), np.float32(0)
+    with np.errstate(all="ignore"):
+        wanted = {
+            "a * R.const(0.0)": x * zero,
+            "R.const(0.0) / a": zero / x,
+            "a / R.const(0.0)": x / zero,
+            "a + R.const(0.0)": x + zero,
+            "a - R.const(-0.0)": x - -zero,
+            "R.floor_divide(R.const(0.0), a)": np.floor(zero / x),
+            'a + R.const(float("inf")) * R.const(0.0)': x + np.nan,
+        }
+    built = build(expression(f"({', '.join(wanted)})", "5"), optimize=optimize)
+    for got, want in zip(run(built, [x]), wanted.values(), strict=False):
+        np.testing.assert_array_equal(got, want)
+        np.testing.assert_array_equal(np.signbit(got[got == 0]), np.signbit(want[want == 0]))

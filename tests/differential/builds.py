@@ -66,7 +66,7 @@ def scheduled(plan, may_refuse):
     yield OURS
     yield from (f"`build` falls back: {note[:70]}" for note in executable.report.notes)
     # Like the executable, these carry over what one run has written to a constant.
-    oracle, watch = Oracle(mod, pools_calls=False), leeway.Schedules()
+    oracle, watch = Oracle(mod, as_tvm=False), leeway.Schedules()
     for trial in reversed(TRIALS):
         arrays = arguments(mod["main"], trial)
         old = oracle.run(arrays, trial.calls, watch, keep_constants=True)

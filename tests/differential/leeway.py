@@ -2,8 +2,6 @@
 
 import numpy as np
 
-from tests.differential.numpy_ops import OPS
-
 _REGROUPED = {"multiply", "square", "sum", "mean", "matmul"}
 _JUMPS = """astype ceil divide equal floor greater greater_equal less less_equal not_equal sqrt
 trunc""".split()
@@ -52,10 +50,7 @@ class Schedules:
         self.agree = value
 
     def __call__(self, name, function, operands):
-        # TVM takes `x * 0` and `0 / x` for 0 whatever x is, and `build` may give the true NaN.
-        may_drop = name in ("multiply", "divide")
-        drops_nan = may_drop and not value(function(*operands), OPS[name](*operands))
-        if drops_nan or (self.agree is tolerance and name in _JUMPS):
+        if self.agree is tolerance and name in _JUMPS:
             self.agree = shape
         elif self.agree is value and name in _REGROUPED and operands[0].dtype.kind == "f":
             sizes = [np.where(np.isfinite(each), abs(each), 0) for each in operands]

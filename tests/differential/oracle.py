@@ -29,9 +29,9 @@ _KILLED = object()
 
 
 class Oracle:
-    def __init__(self, mod, pools_calls=True):
-        """`pools_calls` says whether some calls become constants, as in TVM but not in `build`."""
-        self._mod, self._pools_calls = mod, pools_calls
+    def __init__(self, mod, as_tvm=True):
+        """Unlike `build`, TVM makes constants of some calls, and simplifies with a float zero."""
+        self._mod, self._as_tvm = mod, as_tvm
         self._functions = {}
         self._constants = {}
         self._in_branch = False  # of what is being translated. TVM makes no views there.
@@ -186,7 +186,7 @@ class Oracle:
         return lambda registers: apply(*[each(registers) for each in operands])
 
     def _op(self, name, call, args, makes_views):
-        function, copied = _as_lowered(name, call, args)
+        function, copied = _as_lowered(name, call, args, self._as_tvm)
         is_pooled = name == "arange" and all(type(each) is tirx.IntImm for each in args)
         is_pooled |= name == "astype" and _is_scalar(args[0])
 
@@ -194,7 +194,7 @@ class Oracle:
             if self._watch:
                 self._watch(name, function, given)
             result = function(*given)
-            if is_pooled and self._pools_calls:
+            if is_pooled and self._as_tvm:
                 return self._pooled(np.array(result))
             if type(result) is tuple:
                 return tuple(np.array(each, order="C") for each in result)
@@ -207,10 +207,12 @@ class Oracle:
         return apply
 
 
-def _as_lowered(name, call, args):
+def _as_lowered(name, call, args, as_tvm):
     """What the kernel of an op computes, and the position of an operand that it merely copies."""
     scalars = [(at, arg.value.numpy()[()]) for at, arg in enumerate(args) if _is_scalar(arg)]
     at, scalar = scalars[-1] if scalars else (None, None)
+    if not as_tvm and isinstance(scalar, np.floating) and scalar == 0:
+        scalar = None
     if (name, at, scalar) in KEEPS_OTHER:
         return (lambda *given: given[1 - at]), 1 - at
     if (name, at, scalar) in KEEPS_SCALAR:

@@ -7,6 +7,7 @@ import tvm
 from tvm import relax
 
 from relax_cse.analysis.effects.views import may_become_constant
+from relax_cse.analysis.types import dtype_of
 from relax_cse.backend.schedule.sums import is_narrow
 from relax_cse.ir import ffi
 from relax_cse.ir.edits import Rewrite
@@ -14,9 +15,10 @@ from relax_cse.ir.ffi import handle
 from relax_cse.ir.graph import IF, Node
 from relax_cse.ir.type_graph import definable_symbols
 from relax_cse.ops import table
+from relax_cse.ops.facts import facts_of
 from relax_cse.rewrite.rewriter import Sweep
 from relax_cse.rewrite.rule import rule, step
-from relax_cse.rules.terms import Graph, axes, like
+from relax_cse.rules.terms import Graph, axes, is_inline_scalar, like
 
 
 @step
@@ -58,6 +60,39 @@ def copy_pooled_results(sweep: Sweep) -> None:
             can_copy = is_exposed and is_bound and rewriter.copying_op(node.ty)
             if can_copy and (constant := rewriter.effects.calls.constant(node)) is not None:
                 rewriter.edits.rewrites[node] = Rewrite.to(rewriter.copy(node.ty, constant))
+
+
+@step
+def bind_float_zeros(sweep: Sweep) -> None:
+    """Binds each inline 0.0 of a sum, a product or a quotient to a variable
+
+    Lowering takes an inline scalar for a real number. It would make 0 of `x * 0` and `0 / x`
+    whatever x is, keep the sign of -0.0 in `x + 0`, and refuse `x / 0`.
+    """
+    for rewriter in sweep.rewriters.values():
+        for node in rewriter.graph.nodes:
+            facts = facts_of(node.op)
+            is_simplified = (facts.simplifies_only_zero or facts.divides) and not node.scope.sealed
+            if is_simplified and any(_is_inline_zero(x.written) for x in node.operands):
+                build = functools.partial(_with_bound_zeros, node)
+                rewriter.edits.rewrites[node] = Rewrite(node.operands, build)
+
+
+def _is_inline_zero(operand: relax.Expr) -> bool:
+    is_float = is_inline_scalar(operand) and "float" in dtype_of(operand.ty)
+    return is_float and bool(operand.value.numpy() == 0)
+
+
+def _with_bound_zeros(call: Node, ty: tvm.ir.Type, *operands: relax.Expr) -> relax.SeqExpr:
+    is_dataflow, bindings, names = call.scope.is_dataflow, [], []
+    for operand in operands:
+        if _is_inline_zero(operand):
+            zero = (relax.DataflowVar if is_dataflow else relax.Var)("zero", operand.ty)
+            bindings.append(relax.VarBinding(zero, operand))
+            operand = zero
+        names.append(operand)
+    block = (relax.DataflowBlock if is_dataflow else relax.BindingBlock)(bindings)
+    return relax.SeqExpr([block], ffi.call_of(call.op or "", span=call.expr.span)(ty, *names))
 
 
 @rule("relax.cumsum")

@@ -29,8 +29,11 @@ from relax_cse.rules.terms import Size, equal
 _KEYS = 96  # of a block
 _FEW = 4  # queries, which would leave most of a tile empty
 _LOW = tirx.const(-math.inf, "float32")
-# A score below the first weighs nothing beside one above the second, whatever its product was.
+# A score below the first weighs nothing beside one above the second.
 _HIDDEN, _SEEN = -1e30, -1e20
+# A block is skipped only if the squares of its queries, keys and values sum to less. Then all are
+# finite, and by Cauchy-Schwarz no product of a query and a key is larger.
+_TAME = 1e18
 
 
 class Sizes(NamedTuple):
@@ -113,7 +116,7 @@ def _one_by_one(
             return _guarded(weights[key], total, scores.guard, ZERO)
 
         _weigh(code, sizes, values.fixed(code, [batch]), guarded, sums)
-        divisor = code.let(_guarded(total, total, scores.guard, ZERO + 1))
+        divisor = code.let(_divisor(_guarded(total, total, scores.guard, ZERO + 1), sizes))
         output.write(code, (batch, row), 0, sizes.width, lambda at, lane: sums[at + lane] / divisor)
 
 
@@ -136,6 +139,30 @@ def _guarded(value: Any, total: Any, guard: str | None, other: Any) -> Any:
         return value
     is_kept = total > ZERO if guard == "nan" else tirx.Not(opaque(tirx.EQ(total, ZERO), 1))
     return tirx.Select(is_kept, value, other)
+
+
+def _divisor(total: Any, sizes: Sizes) -> Any:
+    """Over no keys, the result is a sum of nothing, and so zero."""
+    return total if type(sizes.keys) is int else tirx.Select(sizes.keys > 0, total, ZERO + 1)
+
+
+def _sum_of_squares(code: Code, matrix: Strided, start: Index, count: Index, length: Size) -> Any:
+    """Of `count` rows from `start`. The vectors run along whichever axis is contiguous."""
+    (top, height), (left, width) = (start, count), (0, length)
+    if len(matrix.axes[0]) == 1 and equal(matrix.stride(0), 1):
+        matrix = matrix.permuted([1, 0])
+        (top, height), (left, width) = (0, length), (start, count)
+    partial = code.scratch(code.lanes)
+    code.clear(partial, code.lanes)
+    with code.loop(height) as row:
+        own = matrix.fixed(code, [top + row])
+
+        def add(at: Index, lane: Index) -> None:
+            value = code.let(load(code, own, left + at, lane))
+            code.store(partial, lane, partial[lane] + value * value)
+
+        code.across(width, add)
+    return code.let(code.folded(partial, code.lanes))
 
 
 def _in_panels(
@@ -212,7 +239,8 @@ class _Panel:
         def score(product: Any, key: Index, lane: Index) -> Any:
             return self._scores.function(opaque(product, 1), *(read(key, lane) for read in readers))
 
-        with code.when(self._is_needed(score, count) if masks else True):
+        is_needed = self._is_needed(score, keys, values, start, count) if masks else True
+        with code.when(is_needed):
             self._product(keys, start, count, 0, self._sizes.depth, self.queries, block, None)
             peak, base, fade = (code.scratch(width) for _ in range(3))
             self._set(peak, 0, lambda lane: self._peak[lane])
@@ -255,7 +283,7 @@ class _Panel:
             def mean(lane: Index) -> Any:
                 own = self.sums[row * self._width + lane]
                 other = own if blank is None else blank[row]
-                return _guarded(own / total[lane], total[lane], guard, other)
+                return _guarded(own / _divisor(total[lane], sizes), total[lane], guard, other)
 
             self._set(self.sums, row, mean)
 
@@ -270,18 +298,38 @@ class _Panel:
         self.gather(buffer, mask, start, count)
         return lambda key, lane: buffer[key * self._width + lane]
 
-    def _is_needed(self, score: Callable[..., Any], count: Index) -> Any:
-        """Not if the masks hide the whole block from queries that have all seen something."""
-        code = self._code
-        needed = code.scratch(self._width)
-        self._set(needed, 0, lambda lane: tirx.Select(self._peak[lane] > _SEEN, ZERO, ZERO + 1))
-        with code.loop(count) as key:
-            self._set(
-                needed,
-                0,
-                lambda lane: tirx.Select(score(ZERO, key, lane) < _HIDDEN, needed[lane], ZERO + 1),
+    def _is_needed(
+        self, score: Callable[..., Any], keys: Strided, values: Strided, start: Index, count: Index
+    ) -> Any:
+        """Whether the block may change a result. A NaN or an infinity does, even under a mask."""
+        code, sizes = self._code, self._sizes
+        squares = code.scratch(1)
+        code.store(squares, 0, ZERO + math.inf)
+        with code.when(self._is_hidden(score, count)):
+            queries = rows.total(
+                code, sizes.depth * self._width, lambda at, i: (x := self.queries[at + i]) * x
             )
-        return sum((needed[lane] for lane in range(1, self._width)), needed[0]) > ZERO
+            of_keys = _sum_of_squares(code, keys, start, count, sizes.depth)
+            of_values = _sum_of_squares(code, values.permuted([1, 0]), start, count, sizes.width)
+            code.store(squares, 0, queries + of_keys + of_values)
+        return tirx.Not(opaque(squares[0] < _TAME, 1))
+
+    def _is_hidden(self, score: Callable[..., Any], count: Index) -> Any:
+        """Whether the masks hide the whole block from queries that have all seen something.
+
+        A score is monotonic in its product, so the two extremes of that stand for all.
+        """
+        code = self._code
+        visible = code.scratch(self._width)
+        self._set(visible, 0, lambda lane: tirx.Select(self._peak[lane] > _SEEN, ZERO, ZERO + 1))
+        with code.loop(count) as key:
+
+            def updated(lane: Index) -> Any:
+                low, high = (score(ZERO + end, key, lane) < _HIDDEN for end in (-_TAME, _TAME))
+                return tirx.Select(low, tirx.Select(high, visible[lane], ZERO + 1), ZERO + 1)
+
+            self._set(visible, 0, updated)
+        return tirx.EQ(code.folded(visible, self._width), ZERO)
 
     def _product(
         self,

@@ -1,25 +1,35 @@
 """A 3 x 3 convolution as 16 matmuls: Winograd's F(2, 3) along both axes.
 
 A square of 2 x 2 results then takes 16 products instead of 36. Larger squares save more, but lose
-digits, and would spread a NaN to results whose windows do not hold it.
+digits. The transforms subtract inputs from one another, and so make NaNs of infinities. A square
+with a result that is not finite is therefore worked out again, tap by tap.
 """
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from tvm import tirx
 
 from relax_cse.backend.kernels import matmul
-from relax_cse.backend.kernels.code import Code, Index, most, parts, share
+from relax_cse.backend.kernels.code import ZERO, Code, Index, choice, most, parts, share
 from relax_cse.backend.kernels.convolution import Window, unravelled, windows_of
 from relax_cse.backend.kernels.operands import Operand, Output
 from relax_cse.backend.kernels.tile import Tile
+from relax_cse.backend.schedule.fences import opaque
 from relax_cse.rules.terms import Size
 
 PLACES = 16
 _MAX_SQUARES = 56  # of a task
+_WIDEST_VECTOR = 16  # lanes
+_SMALLEST = float(np.finfo("float32").tiny)
 _CHANNELS = range(32, 1025)  # with fewer the transforms cost more than they save
+
+
+class Weights(NamedTuple):
+    spread: matmul.Packed  # of `transformed`
+    signs: Any  # the constant that `signs` fills
 
 
 def pays(code: Code, windows: Sequence[Window], inputs: int, outputs: int) -> bool:
@@ -35,6 +45,14 @@ def transformed(weights: Any) -> Any:
     """From (tap, input, output) to (place, input, output)."""
     one = np.array([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]])
     return np.tensordot(np.kron(one, one), weights, 1).astype("float32")
+
+
+def signs(weights: Any) -> Any:
+    """Of (tap, input, output), flat, and with room to read a last vector whole.
+
+    What a tap makes of an infinity depends on its sign, which the transform may round away.
+    """
+    return np.pad(np.sign(weights).astype("int8").ravel(), (0, _WIDEST_VECTOR))
 
 
 def _spread(a: Any, b: Any, c: Any, d: Any) -> list[Any]:
@@ -57,7 +75,7 @@ def convolution(
     windows: Sequence[Window],
     channels: tuple[int, int],
     image: Operand,
-    weights: matmul.Packed,
+    weights: Weights,
     output: Output,
 ) -> None:
     """The axes are (image, row, column, channel). For `image`, a group of one comes first."""
@@ -69,7 +87,7 @@ def convolution(
     left, tile = windows_of(image, patches, inputs), Tile.of(code, outputs)
     sizes = matmul.Sizes(1, images * math.prod(counts), inputs, outputs)
     most_rows, panels_each = matmul.block(
-        sizes, tile, left._replace(cycles=1), weights, _MAX_SQUARES
+        sizes, tile, left._replace(cycles=1), weights.spread, _MAX_SQUARES
     )
     panels, pitch = parts(outputs, tile.width), panels_each * tile.width
     down, across = parts(sizes.rows, most_rows), parts(panels, panels_each)
@@ -94,7 +112,8 @@ def convolution(
                 for n, value in enumerate(_along_both(code, _spread, square)):
                     code.store(values, code.vector(n * given + row * line + at), value)
 
-        packed, own_panels = code.buffer(weights.tensor), share(panels, panels_each, first_panel)
+        packed = code.buffer(weights.spread.tensor)
+        own_panels = share(panels, panels_each, first_panel)
         with code.loop(PLACES) as place, code.loop(code.let(own_panels)) as panel:
             base = code.let((place * panels + first_panel + panel) * inputs * tile.width)
             corner = code.let(place * made + panel * tile.width)
@@ -113,13 +132,19 @@ def convolution(
         first, results = code.let(first_panel * tile.width), code.scratch(4 * pitch)
         count = code.let(share(outputs, pitch, first))
         with code.loop(rows) as row:
+            zeros, lanes = code.scratch(code.lanes), code.vector(0)  # unless a result is not finite
+            code.clear(zeros, code.lanes)
             with code.loop(parts(count, code.lanes)) as vector:
                 at = vector * code.lanes
                 square = [
                     code.let(sums[code.vector(n * made + row * pitch + at)]) for n in range(PLACES)
                 ]
-                for n, value in enumerate(_along_both(code, _gather, square)):
+                for n, value in enumerate(map(code.let, _along_both(code, _gather, square))):
                     code.store(results, code.vector(n * pitch + at), value)
+                    code.store(zeros, lanes, zeros[lanes] + (value - opaque(value, 1)))
+            with code.when(tirx.isnan(code.folded(zeros, code.lanes))):
+                left.fill(code, patch, 0, 0, code.let(top + row))
+                _directly(code, channels, weights, patch, first, count, results, pitch)
             number, y, x = unravelled(code, top + row, counts)
             with (
                 code.loop(share(windows[0].count, 2, 2 * y)) as i,
@@ -131,3 +156,42 @@ def convolution(
 
                 pixel = number, 2 * y + i, 2 * x + j
                 output.write(code, pixel, first, count, result, math.gcd(outputs, pitch))
+
+
+def _directly(
+    code: Code,
+    channels: tuple[int, int],
+    weights: Weights,
+    patch: Any,
+    first: Index,
+    count: Index,
+    results: Any,
+    pitch: int,
+) -> None:
+    """The square of `results` of a `patch`, for `count` output channels from `first` on."""
+    (inputs, outputs), width = channels, Tile.of(code, channels[1]).width
+    spread, tap_signs = code.buffer(weights.spread.tensor), code.buffer(weights.signs)
+    code.clear(results, 4 * pitch)
+    with code.loop(parts(count, code.lanes)) as vector, code.loop(9) as tap:
+        at, i, j = code.let(vector * code.lanes), code.let(tap // 3), code.let(tap % 3)
+        panel, column = code.let((first + at) // width), code.let((first + at) % width)
+        with code.loop(inputs) as k:
+
+            def place(y: Index, x: Index) -> Any:
+                number = (4 * y + x) * parts(outputs, width) + panel
+                return spread[code.vector((number * inputs + k) * width + column)]
+
+            rounded = _tap(i, lambda y: _tap(j, lambda x: place(y, x)))
+            sign = tap_signs[code.vector((tap * inputs + k) * outputs + first + at)]
+            magnitude = tirx.max(tirx.abs(rounded), tirx.Broadcast(ZERO + _SMALLEST, code.lanes))
+            weight = code.let(sign.astype(str(rounded.ty.dtype)) * magnitude)
+            with code.loop(4) as n:
+                pixel = patch[(4 * (n // 2 + i) + n % 2 + j) * inputs + k]
+                total = code.vector(n * pitch + at)
+                code.store(results, total, results[total] + pixel * weight)
+
+
+def _tap(index: Index, place: Callable[[Index], Any]) -> Any:
+    """Undoes `transformed` along one axis. The taps are places 0, 1 less 2, and 3."""
+    is_middle = tirx.EQ(index, tirx.const(1, "int64"))
+    return place(index + index // 2) - place(2) * choice(is_middle, ZERO + 1, ZERO)

@@ -15,6 +15,7 @@ from relax_cse.backend.schedule.cpu import rules as cpu
 from relax_cse.backend.schedule.fences import with_fences, with_wrapping
 from relax_cse.backend.schedule.gpu import rules as gpu
 from relax_cse.backend.schedule.gpu.launches import with_safe_launches
+from relax_cse.backend.schedule.gpu.precision import marked_as_exact
 from relax_cse.backend.schedule.stages import RULE, copy, irregularity, is_regular, with_nests
 from relax_cse.ir.ffi import collect
 
@@ -22,20 +23,22 @@ _Scheduled = tuple[tirx.PrimFunc, list[str], str]  # the kernel, its rules, and 
 
 
 def schedule_kernels(
-    mod: tvm.IRModule, target: Target, enabled: bool
+    mod: tvm.IRModule, target: Target, enabled: bool, fast_math: bool = False
 ) -> tuple[tvm.IRModule, list[KernelReport]]:
     """A GPU runs nothing without threads, so it gets a basic schedule even if not `enabled`."""
     result, reports = mod.clone(), []
     for var, kernel in mod.functions_items():
         if isinstance(kernel, tirx.PrimFunc) and not is_scalar_function(kernel):
-            result[var], rules, note = schedule_kernel(kernel, target, enabled)
+            result[var], rules, note = schedule_kernel(kernel, target, enabled, fast_math)
             reports.append(KernelReport(str(var.name_hint), tuple(rules), note))
             if note.startswith(("tiling failed", "scheduling failed")):
                 fallbacks.warn(f"`{var.name_hint}` is not fully scheduled: {note}")
     return result, reports
 
 
-def schedule_kernel(kernel: tirx.PrimFunc, target: Target, enabled: bool) -> _Scheduled:
+def schedule_kernel(
+    kernel: tirx.PrimFunc, target: Target, enabled: bool, fast_math: bool = False
+) -> _Scheduled:
     target = kernel.attrs.get("target", target)
     is_gpu = targets.is_gpu(target)
     is_ours = is_regular(kernel) and not kernel.attrs.get("tirx.is_scheduled")
@@ -49,6 +52,8 @@ def schedule_kernel(kernel: tirx.PrimFunc, target: Target, enabled: bool) -> _Sc
         scheduled = with_wrapping(scheduled, target.kind.name == "llvm")
     if is_gpu:
         scheduled = with_safe_launches(scheduled)
+        if target.kind.name == "cuda" and not fast_math:
+            scheduled = marked_as_exact(scheduled)
     elif not (is_ours or rules):
         scheduled = _skipped_if_empty(_without_scopes(scheduled))
     return scheduled.with_attr("tirx.is_scheduled", True) if rules else scheduled, rules, note

@@ -316,9 +316,10 @@ def _comparison(op: Any, on_arrays: Any, on_sizes: Any) -> Callable[..., Tensor]
 
 
 def _operand(x: Tensor, op: Any) -> Any:
-    """TVM simplifies `x * 0`, and refuses `x / 0`, if the zero is written inline."""
+    """TVM simplifies `x * 0` and `x + 0`, and refuses `x / 0`, if the zero is written inline."""
     is_zero = x.is_constant and x.shape == () and x.known == 0
     is_arithmetic = op in (relax.op.multiply, relax.op.divide, relax.op.mod)
+    is_arithmetic |= op in (relax.op.add, relax.op.subtract) and "float" in x.dtype
     return current().bind(x.expr) if is_zero and is_arithmetic else x.expr
 
 

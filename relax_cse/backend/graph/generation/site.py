@@ -79,7 +79,8 @@ class Site:
             return None
         key = handle(self.graph.context.tensor(view.tensor)), view.offset, *view.axes, change
         if key not in self._packed:
-            self._packed[key] = known, const(change(known.reshape(shape)), "float32")
+            changed = change(known.reshape(shape))
+            self._packed[key] = known, const(changed, changed.dtype.name)
         new = self._packed[key][1]
         return Strided.of(new, self.graph.shape(new))
 

@@ -132,8 +132,9 @@ def _convolution(site: Site) -> str:
         spread = site.derived(weights, [9, inputs, outputs], winograd.transformed)
         if spread is not None:
             packed = site.weights(spread, matmul.Sizes(winograd.PLACES, count, inputs, outputs))
-            output = site.output(site.shape)
-            winograd.convolution(code, images, windows, (inputs, outputs), image, packed, output)
+            signs = site.derived(weights, [9, inputs, outputs], winograd.signs).tensor
+            both, output = winograd.Weights(packed, signs), site.output(site.shape)
+            winograd.convolution(code, images, windows, (inputs, outputs), image, both, output)
             return "Winograd convolution"
     left: Any = convolution.windows_of(image, windows, inputs)
     if all(each[2:] == (1, 1, 1, 0, 0) for each in windows) and equal(image.stride(-1), 1):

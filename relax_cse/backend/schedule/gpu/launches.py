@@ -17,10 +17,15 @@ _SHORT_AXES = ("blockIdx.y", "blockIdx.z")
 
 
 def with_safe_launches(kernel: tirx.PrimFunc) -> tirx.PrimFunc:
+    return with_each_launch(kernel, _launch)
+
+
+def with_each_launch(kernel: tirx.PrimFunc, change: Callable[[Any], Any]) -> tirx.PrimFunc:
+    """A launch is an outermost loop over blocks or threads."""
     bindings = _bindings(kernel.body)
     inner = {handle(each) for node in bindings for each in _bindings(node.body)}
     roots = {*map(handle, bindings)} - inner
-    return kernel.with_body(_mapped(kernel.body, lambda x: _launch(x) if handle(x) in roots else x))
+    return kernel.with_body(_mapped(kernel.body, lambda x: change(x) if handle(x) in roots else x))
 
 
 def _bindings(root: Any) -> list[Any]:
