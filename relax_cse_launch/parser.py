@@ -8,7 +8,7 @@ from typing import Any
 
 _INPUT = "TVMScript (.py), TVM JSON (.json), ONNX (.onnx), torch.export (.pt2), or - for stdin"
 _EPILOG = """Exit status: 0 done, 1 results differ, 2 bad input or usage.
-Reading TVMScript or .pt2 can run code from the file."""
+TVMScript, in a .py file or on stdin, is run as Python. Any other file is only data."""
 
 
 class _Version(argparse.Action):

@@ -19,7 +19,7 @@ def label(name: str) -> str:
 
 def opened(name: str) -> File:
     with explained(f"cannot read {label(name)}"):
-        return File.of(label(name), sys.stdin.buffer.read() if name == "-" else None)
+        return File.piped(label(name), sys.stdin.buffer.read()) if name == "-" else File.of(name)
 
 
 def is_library(name: str) -> bool:

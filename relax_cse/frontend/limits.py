@@ -4,6 +4,7 @@ A reader checks what a file declares before it does the work, so that a refusal 
 starts the message, and names the file and the part of it, as in "cannot import m.onnx: `weight`".
 """
 
+import math
 from collections.abc import Iterable
 
 from relax_cse.ir.read import MAX_NESTING
@@ -28,22 +29,22 @@ def check_node_count(count: int, what: str) -> None:
 
 
 def check_tensor_size(shape: Iterable[object], item_bytes: int, what: str) -> None:
+    if problem := tensor_excess(shape, item_bytes):
+        raise InputError(f"{what} {problem}")
+
+
+def tensor_excess(shape: Iterable[object], item_bytes: int) -> str | None:
     """A size that is not a positive `int`, such as a symbol, counts as 1.
 
     So an empty tensor cannot hide an axis that a reduction or a loop would then have to walk.
     """
     sizes = [*shape]
     if len(sizes) > MAX_RANK:
-        raise InputError(f"{what} has {len(sizes):,} axes, more than the limit of {MAX_RANK}")
-    total = item_bytes
-    for size in sizes:
-        if isinstance(size, int) and size > 0:
-            total *= size
-    if total > MAX_TENSOR_BYTES:
-        raise InputError(
-            f"{what} has the shape {sizes}, which is larger than the limit of "
-            f"{MAX_TENSOR_BYTES >> 30} GiB for one tensor"
-        )
+        return f"has {len(sizes):,} axes, more than the limit of {MAX_RANK}"
+    count = math.prod(size for size in sizes if isinstance(size, int) and size > 0)
+    if count * item_bytes > MAX_TENSOR_BYTES:
+        return f"has the shape {sizes}, beyond the limit of {MAX_TENSOR_BYTES >> 30} GiB"
+    return None
 
 
 def check_expanded_size(total_bytes: int, what: str) -> None:

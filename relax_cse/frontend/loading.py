@@ -13,28 +13,39 @@ from typing import IO, Any, NamedTuple
 import tvm
 from tvm import relax
 
-from relax_cse.frontend import weight_store
+from relax_cse.analysis import types
+from relax_cse.frontend import limits, weight_store
 from relax_cse.frontend.saving import MANIFEST
 from relax_cse.frontend.shapes import Shape, as_shapes, specialise
 from relax_cse.ir import script
-from relax_cse.ir.program import functions_of
+from relax_cse.ir.ffi import handle
+from relax_cse.ir.program import Program, functions_of
 from relax_cse.pipeline.manager import PassManager
 from relax_cse.support.errors import InputError, explained
+from relax_cse.support.tvm_lock import building
 
 _READABLE = (".py", ".json", ".onnx", ".pt2")
+# In TVM's JSON: the most objects that a binding and a nested `if` usually come to, and the types
+# whose integers are not the places of other objects.
+_OBJECTS_IN_NODE, _OBJECTS_IN_LEVEL = 20, 7
+_HOLDS_NUMBERS = re.compile(r"(Imm|Span|Attrs|ffi\.Shape)$")
 
 
 class File(NamedTuple):
     name: str
-    kind: str  # the usual extension of its format
+    kind: str  # the usual extension of its format, or empty if that is unknown
     held: bytes | None = None  # if it cannot be read twice, as a pipe cannot
 
     @classmethod
-    def of(cls, name: str, held: bytes | None = None) -> "File":
-        if held is None and not Path(name).is_file():
-            held = Path(name).read_bytes()
+    def of(cls, name: str) -> "File":
+        held = None if Path(name).is_file() else Path(name).read_bytes()
         start, suffix = cls(name, "", held).start(), Path(name).suffix.lower()
         return cls(name, suffix if suffix in _READABLE else _guess(start), held)
+
+    @classmethod
+    def piped(cls, name: str, held: bytes) -> "File":
+        """What the user sends to the command's stdin, which may be a script."""
+        return cls(name, _guess(held[: 1 << 16]) or ".py", held)
 
     def open(self) -> IO[bytes]:
         return open(self.name, "rb") if self.held is None else io.BytesIO(self.held)
@@ -47,10 +58,10 @@ class File(NamedTuple):
 def load(
     path: str | os.PathLike[str], shapes: Mapping[str, Sequence[int]] | None = None
 ) -> tvm.IRModule:
-    """The module of a TVMScript, TVM JSON, ONNX or `torch.export` file. Nothing is printed.
+    """The module of a TVMScript, TVM JSON, ONNX or `torch.export` file.
 
     Args:
-        path: The file. Reading TVMScript or `torch.export` can run code from it.
+        path: The file. One that ends in `.py` is run. Any other is only data.
         shapes: Fixed shapes for some inputs, by name. Other dynamic sizes stay symbolic.
 
     Raises:
@@ -73,7 +84,13 @@ def read(
         raise InputError(f"{source} is empty")
     if start.startswith(b"version https://git-lfs"):
         raise InputError(f"{source} is only a pointer to a file in Git LFS. Run: git lfs pull")
-    with file.open() as stream:
+    if not kind:
+        raise InputError(
+            f"{source} is not ONNX, torch.export or TVM's JSON. If it is TVMScript that you trust, "
+            "give it a name that ends in .py, and it will be run"
+        )
+    # torch's reader, like TVM's builder, keeps its state in globals.
+    with file.open() as stream, building():
         if kind == ".pt2" and not zipfile.is_zipfile(stream):
             raise InputError(f"{source} is not a torch.export file, or is cut short")
         if kind in (".onnx", ".pt2"):
@@ -83,7 +100,9 @@ def read(
         elif kind == ".json":
             mod = _from_json(_text(stream.read(), source), source)
         else:
-            mod = script.read(_text(stream.read(), source), source, wanted)
+            text = _text(stream.read(), source)
+            limits.check_node_count(text.count("\n"), source)
+            mod = script.read(text, source, wanted)
     if (manifest := mod.get_attr(MANIFEST)) is not None:
         outside = weight_store.beside(source, json.loads(str(manifest)))
         with explained(f"{source} does not suit its weights"):
@@ -91,8 +110,20 @@ def read(
     if not any(isinstance(each, relax.Function) for each in functions_of(mod).values()):
         raise InputError(f"{source} has no Relax function")
     with explained(source):
+        if kind in (".py", ".json"):
+            _check_tensors(mod, source)
         PassManager([])(mod)
     return specialise(mod, fixed, is_strict) if fixed else mod
+
+
+def _check_tensors(mod: tvm.IRModule, source: str) -> None:
+    nodes = [node for graph in Program(mod).graphs.values() for node in graph.nodes]
+    limits.check_node_count(len(nodes), source)
+    for node in {handle(node.ty): node for node in nodes if node.var is not None}.values():
+        if type(node.ty) is relax.TensorType:
+            shape = [getattr(size, "value", None) for size in types.extents(node.ty) or ()]
+            item_bytes = tvm.DataType(types.dtype_of(node.ty) or "int8").itemsize
+            limits.check_tensor_size(shape, item_bytes, f"{source}: `{node.var.name}`")
 
 
 def _reader(library: str, source: str) -> Any:
@@ -105,12 +136,13 @@ def _reader(library: str, source: str) -> Any:
 
 
 def _guess(data: bytes) -> str:
+    """Never a script: to read one is to run it, so only its name can make a file one."""
     if data.startswith(b"PK\x03\x04"):
         return ".pt2"
     if data.startswith(b"\x08"):  # the tag of an ONNX model's first field
         return ".onnx"
     start = data[:4096].decode(json.detect_encoding(data), "ignore")
-    return ".json" if start.lstrip().startswith("{") else ".py"
+    return ".json" if start.lstrip().startswith("{") else ""
 
 
 def _text(data: bytes, source: str) -> str:
@@ -130,13 +162,28 @@ def _from_json(text: str, source: str) -> tvm.IRModule:
     except json.JSONDecodeError as error:
         message = f"{source}:{error.lineno}: it is not JSON, or is cut short: {error.msg}"
         raise InputError(message) from None
+    except RecursionError:
+        graph = None
     if not isinstance(graph, dict) or not {"root_index", "nodes"} <= graph.keys():
         raise InputError(f"{source} is JSON, but was not written by tvm.ir.save_json")
-    del graph
     with explained(f"TVM cannot load {source}"):
+        _check_objects(graph["nodes"], source)
+        del graph
         loaded = tvm.ir.load_json(text)
     if isinstance(loaded, relax.Function):
         return tvm.IRModule({loaded.attrs.get("global_symbol", "main"): loaded})
     if not isinstance(loaded, tvm.IRModule):
         raise InputError(f"{source} holds a {type(loaded).__name__}, not an IRModule")
     return loaded
+
+
+def _check_objects(objects: list[Any], source: str) -> None:
+    """TVM recurses through them on the C stack. Each names its parts by their earlier places."""
+    limits.check_node_count(len(objects) // _OBJECTS_IN_NODE, source)
+    depths: list[int] = []
+    for place, each in enumerate(objects):
+        data = None if _HOLDS_NUMBERS.search(each["type"]) else each.get("data")
+        fields = data.values() if isinstance(data, dict) else data if isinstance(data, list) else ()
+        parts = (depths[x] for x in fields if type(x) is int and 0 <= x < place)
+        depths.append(1 + max(parts, default=0))
+    limits.check_nesting(max(depths, default=0) // _OBJECTS_IN_LEVEL - 1, source)

@@ -15,7 +15,14 @@ from relax_cse.frontend.tensors.builder import current
 from relax_cse.frontend.tensors.sizes import Dim, Size
 from relax_cse.frontend.tensors.tensor import Tensor, compute, constant
 from relax_cse.ir.ffi import handle
-from relax_cse.ir.program import INITIAL_STATE, INPUT_NAMES, OUTPUT_NAMES, SIZE_RANGES, STATE_NAMES
+from relax_cse.ir.program import (
+    INITIAL_STATE,
+    INPUT_NAMES,
+    OUTPUT_NAMES,
+    SIZE_RANGES,
+    STATE_NAMES,
+    USUAL_SIZES,
+)
 from relax_cse.support.errors import InputError, NeedsNumber, cause
 
 _places: contextvars.ContextVar[dict[str, str] | None] = contextvars.ContextVar(
@@ -63,6 +70,7 @@ def module(
     inputs: Mapping[str, Tensor],
     outputs: Sequence[tuple[str, Any]],
     state: Mapping[str, State] = {},
+    usual_sizes: Mapping[str, str] = {},
 ) -> tvm.IRModule:
     """`main` returns its one output, or a tuple of them. Each is a tensor or a list of tensors.
 
@@ -99,6 +107,8 @@ def module(
     }
     if ranges := _ranges(size for x in inputs.values() for size in x.shape):
         attrs[SIZE_RANGES] = ranges
+    if usual_sizes:
+        attrs[USUAL_SIZES] = dict(usual_sizes)
     if state:
         attrs[STATE_NAMES] = [*state]
     main = relax.Function(params, builder.body(builder.scope, result), is_pure=not state)

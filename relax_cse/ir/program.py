@@ -16,6 +16,7 @@ INPUT_NAMES, OUTPUT_NAMES = "input_names", "output_names"
 STATE_NAMES = "state_names"  # of its last parameters, which it updates in place
 INITIAL_STATE = "initial_state"  # the function that gives their first values
 SIZE_RANGES = "size_ranges"  # TVM's own attribute for bounds would have memory planned at them
+USUAL_SIZES = "usual_sizes"  # what the file's labels say of some symbols, though any value will do
 
 
 def functions_of(mod: tvm.IRModule) -> dict[str, Any]:

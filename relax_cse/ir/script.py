@@ -17,6 +17,7 @@ import tvm_ffi
 from tvm import relax
 
 from relax_cse.support.errors import InputError, cause, explained
+from relax_cse.support.tvm_lock import building
 
 # TVM prints its imports as comments, and people often leave them out.
 IMPORTS = """\
@@ -42,7 +43,7 @@ def read(text: str, source: str, wanted: str | None = None) -> tvm.IRModule:
     try:
         text = _repaired(text, source)
         exec(f"{IMPORTS}from tvm import relax", vars(namespace))
-        with _as_if_imported(namespace, text):
+        with building(), _as_if_imported(namespace, text):
             exec(compile(text, source, "exec", dont_inherit=True), vars(namespace))
     except (Exception, SystemExit) as error:
         raise InputError(_diagnosis(error, text, source)) from error
@@ -116,13 +117,14 @@ def _as_if_imported(namespace: types.ModuleType, text: str) -> Iterator[None]:
     folder = os.path.dirname(os.path.abspath(source))
     linecache.cache[source] = len(text), None, [f"{line}\n" for line in text.split("\n")], source
     sys.modules[_NAME] = namespace
-    sys.path.append(folder)
+    added = [] if folder in sys.path else [folder]
+    sys.path += added
     here = os.getcwd()
     try:
         yield
     finally:
         os.chdir(here)
-        sys.path.remove(folder)
+        sys.path[:] = [entry for entry in sys.path if not (added and entry is folder)]
         sys.modules.pop(_NAME, None)
         linecache.cache.pop(source, None)
 

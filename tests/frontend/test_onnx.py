@@ -55,13 +55,43 @@ def test_sizes_without_a_real_name_are_independent(name):
     assert len({*load(made)["main"].params[0].ty.shape}) == 2
 
 
-def test_a_size_named_as_a_sum():
-    text = """g (float[all] m, float[past] p, float[seq] x) => (float[k] y)
-        { c = Concat<axis=0>(p, x)  y = Mul(c, m) }"""
-    calls = [(floats(past + 3), floats(past), floats(3)) for past in (2, 0)]
-    run = agree(renamed(model(text), 0, "past + seq"), *calls)
+def test_a_size_named_as_a_sum_is_one_where_an_op_needs_that():
+    text = """g (float[all,1] m, float[past,1] p, float[seq,1] x) => (float[k,2] y)
+        { c = Concat<axis=0>(p, x)  y = Concat<axis=1>(c, m) }"""
+    calls = [(floats(past + 3, 1), floats(past, 1), floats(3, 1)) for past in (2, 0)]
+    made = model(text)
+    made.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "past + seq"
+    run = agree(made, *calls)
     with pytest.raises(RuntimeError, match=r"past \+ seq|seq \+ past"):
-        run(floats(1), floats(2), floats(3))
+        run(floats(1, 1), floats(2, 1), floats(3, 1))
+
+
+def test_the_name_of_a_size_is_only_a_label():
+    text = """g (float[n,n] x, float[n] z, float[past] p, float[m] mask)
+        => (float[a,b] y, float[c] w)
+        { y = Add(x, z)  both = Concat<axis=0>(p, z)  w = Mul(both, mask) }"""
+    made = renamed(model(text), 3, "past + 1")
+    calls = [((3, 4), 4, 2, 6), ((2, 1), 5, 0, 5), ((4, 4), 1, 3, 4)]
+    agree(made, *([floats(*x), floats(z), floats(p), floats(m)] for x, z, p, m in calls))
+    fixed = load(made, {"x": (3, 4), "z": (4,), "p": (2,), "mask": (6,)})
+    assert [int(size) for size in fixed["main"].ret_ty.fields[0].shape] == [3, 4]
+
+
+def test_attention_keeps_the_labels_that_its_ops_need():
+    """The encoder's length and the decoder's have one name, and differ."""
+    text = """g (float[b,n,8] q, float[b,8,n] k, float[b,n,8] v, float[b,1,n] m) => (float[b,n,8] y)
+        { s = MatMul(q, k)  t = Add(s, m)  w = Softmax(t)  y = MatMul(w, v) }"""
+    agree(text, [floats(2, 3, 8), floats(2, 8, 7), floats(2, 7, 8), floats(2, 1, 7)])
+    assert relax_cse.build(load(text)).report.launches == 1
+    assert dict(load(text)["main"].attrs["usual_sizes"]) == {"n1": "n"}
+
+
+def test_nodes_need_not_be_in_order():
+    text = """g (float[n] x, bool c) => (float[n] y) {
+        y = If<then_branch = t () => (float[n] p) { p = Neg(b) },
+               else_branch = e () => (float[n] q) { q = Abs(a) }>(c)
+        b = Exp(a)  a = Sin(x) }"""
+    agree(text, (floats(3), np.array(True)), (floats(3), np.array(False)))
 
 
 def test_symbols_broadcast_when_one_is_1_and_else_must_be_equal():

@@ -5,3 +5,13 @@ import os
 import pytest
 
 LONG = pytest.mark.skipif(not os.environ.get("RELAX_CSE_LONG"), reason="set RELAX_CSE_LONG=1")
+
+
+def in_ci(cases, one_in, *always):
+    """Parameters of which CI runs a slice, with any that hold one of the words in `always`."""
+    return [
+        each
+        if index % one_in == 0 or any(word in each for word in always)
+        else pytest.param(each, marks=LONG)
+        for index, each in enumerate(cases)
+    ]

@@ -46,6 +46,8 @@ def schedule_kernel(
         if is_ours:
             kernel = sums.with_wide_sums(copy(kernel), any_length=not is_gpu)
             kernel = with_fences(kernel)
+        elif not kernel.attrs.get("tirx.is_scheduled"):
+            kernel = sums.with_varying_sums_started(kernel)
         scheduled, rules, note = _schedule(kernel, target, enabled)
     if is_ours:
         scheduled = scheduled if rules else sums.with_sums_started(scheduled)

@@ -155,18 +155,22 @@ def nests(kernel: tirx.PrimFunc) -> list[Any]:
 
 
 def with_nests(kernel: tirx.PrimFunc, new: list[Any]) -> tirx.PrimFunc:
-    old = kernel.body.block
-    root = s_tir.SBlock(
-        old.iter_vars,
-        old.reads,
-        old.writes,
-        old.name_hint,
-        tirx.SeqStmt(new) if len(new) > 1 else new[0],
-        alloc_buffers=old.alloc_buffers,
-        match_buffers=old.match_buffers,
-        annotations=old.annotations,
-    )
+    root = with_body(kernel.body.block, tirx.SeqStmt(new) if len(new) > 1 else new[0])
     return kernel.with_body(s_tir.SBlockRealize(kernel.body.iter_values, True, root))
+
+
+def with_body(block: s_tir.SBlock, body: tirx.Stmt) -> s_tir.SBlock:
+    return s_tir.SBlock(
+        block.iter_vars,
+        block.reads,
+        block.writes,
+        block.name_hint,
+        body,
+        block.init,
+        alloc_buffers=block.alloc_buffers,
+        match_buffers=block.match_buffers,
+        annotations=block.annotations,
+    )
 
 
 def stage_of(nest: Any) -> Stage | None:

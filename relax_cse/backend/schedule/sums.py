@@ -9,8 +9,8 @@ from tvm import relax, s_tir, tirx
 
 from relax_cse.analysis.types import dtype_of
 from relax_cse.backend.schedule.cpu import tiles
-from relax_cse.backend.schedule.stages import Stage, copy, size
-from relax_cse.ir.ffi import collect, with_fields
+from relax_cse.backend.schedule.stages import Stage, copy, size, with_body
+from relax_cse.ir.ffi import collect, handle, substitute, variables, with_fields
 from relax_cse.ops import table
 
 # A float32 sum of this many equal terms is off by about 1e-4. Those of products mostly cancel.
@@ -107,3 +107,25 @@ def with_sums_started(kernel: tirx.PrimFunc) -> tirx.PrimFunc:
         if not all(map(size, Stage(sch.get(block)).reduced)):
             sch.decompose_reduction(block, sch.get_loops(block)[0])
     return sch.mod["main"]
+
+
+def with_varying_sums_started(kernel: tirx.PrimFunc) -> tirx.PrimFunc:
+    """The same for a reduction whose length depends on data, as in `roi_align`.
+
+    TVM nests its loops and its block in another block, and no schedule applies to that.
+    """
+
+    def started(outer: s_tir.SBlock) -> s_tir.SBlock:
+        nest, loops = outer.body, list[tirx.For]()
+        while isinstance(nest, tirx.For):
+            nest, loops = nest.body, [*loops, nest]
+        is_varying = collect([loop.extent for loop in loops], tvm.ir.TensorLoad)
+        if not (is_varying and isinstance(nest, s_tir.SBlockRealize) and nest.block.init):
+            return outer
+        axes = zip(nest.block.iter_vars, nest.iter_values, strict=True)
+        start = substitute(nest.block.init, {handle(axis.var): value for axis, value in axes})
+        if variables(start) & {handle(loop.loop_var) for loop in loops}:
+            return outer
+        return with_body(outer, tirx.SeqStmt([start, outer.body]))
+
+    return kernel.with_body(tvm_ffi.structural_map(kernel.body, (s_tir.SBlock, started)))

@@ -3,15 +3,17 @@
 import collections
 import functools
 import inspect
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
 
-from relax_cse.frontend import signature
+from relax_cse.frontend import limits, signature
 from relax_cse.frontend.onnx import ops  # noqa: F401  (registers the converters)
 from relax_cse.frontend.onnx.registry import CONVERTERS, Node, Subgraph, dtype_name
+from relax_cse.frontend.onnx.structure import domain_of, in_order, opsets
 from relax_cse.frontend.tensors.builder import current
 from relax_cse.frontend.tensors.tensor import Tensor, constant, numpy_dtype
 from relax_cse.support.errors import InputError, Refusal
@@ -31,16 +33,8 @@ class _Frame(NamedTuple):
     is_built_in: bool = False  # the body is onnx's own, so messages name the call alone
 
 
-def opsets(owner: Any) -> dict[str, int]:
-    return {_domain(each): each.version for each in owner.opset_import}
-
-
-def _domain(proto: Any) -> str:
-    return "" if proto.domain == "ai.onnx" else str(proto.domain)
-
-
 def _label(node: Any) -> tuple[str, str]:
-    op = f"{node.domain}.{node.op_type}" if _domain(node) else node.op_type
+    op = f"{node.domain}.{node.op_type}" if domain_of(node) else node.op_type
     return op, node.name or next(filter(None, node.output), "")
 
 
@@ -67,20 +61,21 @@ def _defining_schema(domain: str, op: str, opset: int) -> Any:
 class Importer:
     def __init__(self, model: Any, source: str, array: Callable[[Any], Any]) -> None:
         self._model, self._source, self._array = model, source, array
-        self._functions = {(_domain(f), f.name, f.overload): f for f in model.functions}
+        self._functions = {(domain_of(f), f.name, f.overload): f for f in model.functions}
         self._holds_numbers = True
+        self._expanded = 0  # bytes of sparse weights
 
     def check_ops(self) -> None:
         nodes = self._unknown(self._model.graph.node, opsets(self._model), set())
         signature.unsupported(self._source, map(_label, nodes), _ADVICE)
 
     def run(self, inputs: Mapping[str, Tensor], holds_numbers: bool) -> list[Any]:
-        self._holds_numbers = holds_numbers
+        self._holds_numbers, self._expanded = holds_numbers, 0
         return self._graph(self._model.graph, Values(), _Frame(opsets(self._model)), inputs)
 
     def _unknown(self, nodes: Iterable[Any], versions: Any, seen: set[Any]) -> Iterator[Any]:
         for node in nodes:
-            domain = _domain(node)
+            domain = domain_of(node)
             for attribute in node.attribute:
                 yield from self._unknown(attribute.g.node, versions, seen)
             if (key := (domain, node.op_type, node.overload)) in self._functions:
@@ -118,6 +113,8 @@ class Importer:
         if isinstance(proto, onnx.TensorProto):
             return constant(self._array(proto), dtype_name(proto.data_type))
         entries, places = self._array(proto.values), self._array(proto.indices)
+        self._expanded += math.prod(proto.dims) * entries.itemsize
+        limits.check_expanded_size(self._expanded, f"{self._source}: `{proto.values.name}`")
         dense = np.zeros(proto.dims, entries.dtype)
         dense.flat[places if places.ndim == 1 else np.ravel_multi_index(places.T, dense.shape)] = (
             entries
@@ -126,7 +123,7 @@ class Importer:
 
     def _nodes(self, nodes: Iterable[Any], values: Values, frame: _Frame) -> None:
         builder = current()
-        for node in nodes:
+        for node in in_order(nodes):
             op, name = _label(node)
             place = f"node `{name}` ({op})"
             if not frame.is_built_in:
@@ -165,7 +162,7 @@ class Importer:
         return value
 
     def _node(self, node: Any, values: Values, frame: _Frame) -> Sequence[Any]:
-        domain = _domain(node)
+        domain = domain_of(node)
         inputs = [self._value(values, name) if name else None for name in node.input]
         attributes = {}
         for each in node.attribute:
@@ -303,7 +300,7 @@ def _body_versions(schema: Any) -> list[int]:
 
 def _body(opset: int, node: Any, inputs: Sequence[Any]) -> Any:
     """The function that ONNX defines the op by. It may be written in a later opset than the op."""
-    if (schema := _defining_schema(_domain(node), node.op_type, opset)) is None:
+    if (schema := _defining_schema(domain_of(node), node.op_type, opset)) is None:
         raise Refusal(f"its definition needs {node.op_type}, which is not supported")
     versions = _body_versions(schema)
     version = max((each for each in versions if each <= opset), default=versions[0])

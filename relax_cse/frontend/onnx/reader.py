@@ -3,19 +3,20 @@
 import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import IO, Any
 
 import onnx
 import tvm
 
-from relax_cse.frontend import signature
-from relax_cse.frontend.onnx import graphs
+from relax_cse.frontend import limits, signature
+from relax_cse.frontend.onnx import graphs, structure
+from relax_cse.frontend.onnx.labels import Declared, Labels
 from relax_cse.frontend.onnx.registry import dtype_name
 from relax_cse.frontend.shapes import Shape, by_input, check_fit
-from relax_cse.frontend.tensors.builder import Builder, current
-from relax_cse.frontend.tensors.tensor import Tensor
+from relax_cse.frontend.tensors.builder import Builder
+from relax_cse.frontend.tensors.tensor import Tensor, numpy_dtype
 from relax_cse.support.errors import InputError, explained
 
 _OLDEST_OPSET = 7  # before it, ops broadcast by rules of their own
@@ -26,16 +27,43 @@ def read(
     file: IO[bytes], source: str, shapes: Mapping[str, Shape], is_strict: bool
 ) -> tvm.IRModule:
     model = _parsed(file.read(), source)
+    structure.check_limits(model, source)
     importer = graphs.Importer(model, source, lambda tensor: _array(tensor, source))
     importer.check_ops()
-    with Builder(broadcasts_symbols=True).active():
-        inputs = _inputs(model.graph, source, shapes, is_strict)
+    declared, dtypes = _inputs(model.graph, source, shapes, is_strict)
+    labels = Labels(declared)
+
+    def run() -> tuple[dict[str, Tensor], list[Any]]:
+        given = labels.shapes().items()
+        inputs = {name: signature.parameter(name, shape, dtypes[name]) for name, shape in given}
         # The numbers in a file are those of the sizes that it was exported with.
-        values = importer.run(inputs, holds_numbers=not shapes)
+        return inputs, importer.run(inputs, holds_numbers=not shapes)
+
+    if labels.say_anything:
+        _tie(labels, run, structure.has_attention(model))
+    with Builder(broadcasts_symbols=True).active():
+        inputs, values = run()
         names = [each.name for each in model.graph.output]
         if None in values:
             raise InputError(f"cannot import {source}: `{names[values.index(None)]}` has no value")
-        return signature.module(inputs, [*zip(names, values, strict=True)])
+        outputs = [*zip(names, values, strict=True)]
+        return signature.module(inputs, outputs, usual_sizes=labels.usual_sizes())
+
+
+def _tie(labels: Labels, run: Callable[[], object], has_attention: bool) -> None:
+    """Reads the model once, to learn which labels its ops rely on.
+
+    Attention is one kernel only if its scores are not broadcast. So in a model that has it, axes of
+    one label that meet in any op, or in any branch, are tied.
+    """
+    with Builder(broadcasts_symbols=not has_attention).active() as builder:
+        try:
+            run()
+        except InputError:  # perhaps for want of a label. If not, the next reading says why.
+            labels.tie_all()
+        else:
+            found = builder.conditions.items()
+            labels.tie_for(x for x, is_always in found if is_always or has_attention)
 
 
 def whole(file: IO[bytes], source: str) -> tuple[Any, dict[str, Any]]:
@@ -61,7 +89,7 @@ def _parsed(data: bytes, source: str) -> Any:
         model = onnx.load_model_from_string(data)
         if not model.graph.output or not model.opset_import:
             raise ValueError("it has no outputs" if not model.graph.output else "it has no opset")
-    opset, newest = graphs.opsets(model).get("", _OLDEST_OPSET), onnx.defs.onnx_opset_version()
+    opset, newest = structure.opsets(model).get("", _OLDEST_OPSET), onnx.defs.onnx_opset_version()
     if opset > newest:
         raise InputError(
             f"{source} has opset {opset}, and onnx {onnx.__version__} knows those up to {newest}. "
@@ -102,7 +130,8 @@ def _data_file(location: str, source: str) -> Path:
 
 def _inputs(
     graph: Any, source: str, shapes: Mapping[str, Shape], is_strict: bool
-) -> dict[str, Tensor]:
+) -> tuple[Declared, dict[str, str]]:
+    """Their shapes and dtypes. A size that `shapes` gives goes to other axes of its label too."""
     weights = {each.name for each in graph.initializer}
     weights |= {each.values.name for each in graph.sparse_initializer}
     types = {
@@ -114,7 +143,8 @@ def _inputs(
     }
     given = by_input(shapes, types, is_strict)
     declared: dict[str, list[Any]] = {}
-    named: dict[str, Any] = {}
+    dtypes: dict[str, str] = {}
+    fixed: dict[str, int] = {}
     for name, ty in types.items():
         if not ty.HasField("tensor_type"):
             raise InputError(f"cannot import {source}: its input `{name}` is not a tensor")
@@ -126,24 +156,24 @@ def _inputs(
                 "--shape, or `shapes=`"
             )
         if name in given:
-            check_fit(name, given[name], declared.get(name, given[name]), named)
+            stated = declared.get(name, given[name])
+            check_fit(name, given[name], [x if isinstance(x, int) else None for x in stated], {})
+            fixed = {
+                x: n for x, n in zip(stated, given[name], strict=True) if isinstance(x, str)
+            } | fixed
             declared[name] = [*given[name]]
-    texts = [each for dims in declared.values() for each in dims if isinstance(each, str)]
-    for text in sorted(texts, key=lambda text: not text.isidentifier()):  # formulas go last
-        if text not in named:
-            # `past + seq` is a sum if inputs have those sizes. `batch-size` is just a name.
-            size = signature.input_size(text, named)
-            named[text] = current().symbol(text, is_input=True) if size is None else size
-    inputs = {}
-    for name, dims in declared.items():
-        shape = [
-            current().symbol(f"{name}_{axis}", True) if each is None else named.get(each, each)
-            for axis, each in enumerate(dims)
-        ]
         with explained(f"cannot import {source}: its input `{name}`"):
-            dtype = dtype_name(types[name].tensor_type.elem_type)
-            inputs[name] = signature.parameter(name, shape, dtype)
-    return inputs
+            dtypes[name] = dtype_name(ty.tensor_type.elem_type)
+            itemsize = numpy_dtype(dtypes[name]).itemsize
+        limits.check_tensor_size(declared[name], itemsize, f"{source}: its input `{name}`")
+
+    def settled(size: int | str | None) -> int | str | None:
+        value = (
+            fixed.get(size, signature.input_size(size, fixed)) if isinstance(size, str) else None
+        )
+        return value if isinstance(value, int) else size
+
+    return {name: [*map(settled, shape)] for name, shape in declared.items()}, dtypes
 
 
 def _declared(dim: Any) -> int | str | None:

@@ -109,6 +109,16 @@ def expm1(x: Tensor) -> Tensor:
     return where(absolute(x) < 1, tanh(x * 0.5) * (power + 1), power - 1)
 
 
+@widened
+def softplus(x: Tensor) -> Tensor:
+    return maximum(x, 0) + log1p(exp(-absolute(x)))
+
+
+@widened
+def softsign(x: Tensor) -> Tensor:
+    return x / (1 + absolute(x))
+
+
 # TVM's loses its digits near 0.
 TRIGONOMETRY["atanh"] = widened(lambda x: (log1p(x) - log1p(-x)) * 0.5)
 

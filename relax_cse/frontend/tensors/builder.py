@@ -65,6 +65,7 @@ class Builder:
         self.name = "lv"  # for the next variables
         self.place = ""  # in the source, for messages that the library gives
         self.trace: dict[str, tuple[str, Any]] = {}  # the place and value of each top-level node
+        self.conditions: dict[Dim, bool] = {}  # that are checked, and whether on every call
         self._made: dict[int, Any] = {}  # the call that each variable is bound to
         self._epilogue: list[Any] = []  # outside the dataflow block, where no copy becomes a view
         self._sizes: dict[int, tuple[Any, Dim]] = {}  # by the handle of TVM's symbol
@@ -221,6 +222,7 @@ class Builder:
         if condition == 1 or (key := ("required", condition)) in self.scope.values:
             return
         self.scope.values[key] = True
+        self.conditions[condition] = self.scope is self._top
         text = f"{self.place}: {message}" if self.place else message
         check = self.tvm.add_func(_checker(text), "check")
         self._append(relax.Call(check, [self._inline(condition)]), condition)

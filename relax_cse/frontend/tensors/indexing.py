@@ -54,7 +54,11 @@ def take_within(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     shape = replaced(x.shape, axis, *indices.shape)
     if 0 in shape or 0 in x.shape:
         return layout.full(shape, 0, x.dtype)
-    if indices.is_constant and is_foldable(shape, x):
+    # Picking from a weight makes no more than it holds, and leaves a constant for the kernels.
+    is_no_larger = (
+        x.is_constant and indices.is_constant and indices.known.size <= x.known.shape[axis]
+    )
+    if indices.is_constant and (is_foldable(shape, x) or is_no_larger):
         return constant(x.known.take(indices.known, axis), x.dtype)
     if indices.known is not None and indices.size == 1:
         return reshape(layout.narrow(x, axis, elements(indices).item(), 1), shape)

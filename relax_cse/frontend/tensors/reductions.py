@@ -111,8 +111,15 @@ def log_sum_exp(x: Tensor, axes: Axes, keep: bool = False) -> Tensor:
 
 def arg_extreme(x: Tensor, axis: int, largest: bool, keep: bool, last: bool = False) -> Tensor:
     """The first or last place of the extreme. A NaN beats all numbers."""
+    others = sizes.product(layout.replaced(x.shape, x.axis(axis)))
+    has_extremes = sizes.either(sizes.less(0, x.shape[axis]), sizes.equal(others, 0))
+    current().require(has_extremes, "an empty axis has no extreme")
+    return place_of_extreme(x, axis, largest, keep, last)
+
+
+def place_of_extreme(x: Tensor, axis: int, largest: bool, keep: bool, last: bool = False) -> Tensor:
+    """As `arg_extreme`, with a place that is out of range if the axis is empty."""
     axis, size = x.axis(axis), x.shape[axis]
-    current().require(sizes.less(0, size), "an empty axis has no extreme")
     wins = equal(x, (amax if largest else amin)(x, [axis], True))
     wins = wins | isnan(x) if x.is_float else wins
     places = where(wins, layout.positions(x.shape, axis), -1 if last else size)

@@ -15,6 +15,7 @@ class Filter(NamedTuple):
     cubic: float | None = None  # the coefficient of a cubic. Without one, it is linear.
     narrowing: Tensor | None = None  # up to 1. The filter is widened by its inverse, to antialias.
     excludes_outside: bool = False  # or else the edge is repeated
+    is_copy: Tensor | None = None  # if this scalar is true, no NaN passes a weight of zero
 
 
 def scaled(length: Dim, scale: Tensor) -> Dim:
@@ -28,23 +29,31 @@ def nearest(x: Tensor, axis: int, places: Tensor) -> Tensor:
     return take_within(x, clip(places.astype("int64"), 0, x.shape[axis] - 1), axis)
 
 
+def taps(centres: Tensor, how: Filter) -> tuple[Tensor, Tensor]:
+    """The places that each centre reads, and their weights, along a new last axis."""
+    narrowing = constant(1, centres.dtype) if how.narrowing is None else how.narrowing
+    reach = values.integer(ceil((1 if how.cubic is None else 2) / narrowing), is_natural=True)
+    centres = layout.unsqueeze(centres, -1)
+    places = floor(centres).astype("int64") + (layout.iota(2 * reach) + (1 - reach))
+    distances = absolute(places.astype(centres.dtype) - centres) * narrowing
+    return places, clip(1 - distances, 0, 1) if how.cubic is None else _cubic(distances, how.cubic)
+
+
 @widened
 def interpolated(x: Tensor, axis: int, centres: Tensor, how: Filter) -> Tensor:
     if not x.is_float:
         raise Refusal(f"runtimes differ in how they round an interpolation of {x.dtype}")
-    narrowing = constant(1, centres.dtype) if how.narrowing is None else how.narrowing
-    reach = values.integer(ceil((1 if how.cubic is None else 2) / narrowing), is_natural=True)
-    centres = layout.unsqueeze(centres, 1)
-    places = floor(centres).astype("int64") + (layout.iota(2 * reach) + (1 - reach))
-    distances = absolute(places.astype(centres.dtype) - centres) * narrowing
-    weights = clip(1 - distances, 0, 1) if how.cubic is None else _cubic(distances, how.cubic)
+    places, weights = taps(centres, how)
     if how.excludes_outside:
         weights = where((places >= 0) & (places < x.shape[axis]), weights, 0)
     if how.excludes_outside or how.narrowing is not None:
         sums = reductions.total(weights, [1], True)
         weights = weights / where(equal(sums, 0), 1, sums)
     weights = layout.unsqueeze(weights.astype(x.dtype), *range(2, 1 + x.ndim - axis))
-    return reductions.total(nearest(x, axis, places) * weights, [axis + 1])
+    terms = nearest(x, axis, places) * weights
+    if how.is_copy is not None and not (how.is_copy.is_constant and not how.is_copy.known):
+        terms = where(how.is_copy & equal(weights, 0), 0, terms)
+    return reductions.total(terms, [axis + 1])
 
 
 def _cubic(d: Tensor, a: float) -> Tensor:

@@ -11,6 +11,7 @@ import tvm
 from tvm import relax, te, tirx
 
 from relax_cse.analysis import constants
+from relax_cse.frontend import limits
 from relax_cse.frontend.tensors import broadcasting, sizes
 from relax_cse.frontend.tensors.builder import INT64, current
 from relax_cse.frontend.tensors.sizes import Dim, Size
@@ -38,7 +39,8 @@ class Tensor:
     known: Any = None
 
     def __post_init__(self) -> None:
-        numpy_dtype(self.dtype)
+        if problem := limits.tensor_excess(self.shape, numpy_dtype(self.dtype).itemsize):
+            raise Refusal(f"a tensor {problem}")
 
     @property
     def expr(self) -> Any:
@@ -81,9 +83,12 @@ class Tensor:
             raise NeedsNumber("it needs a constant where the model computes a value")
         return list(self.known.ravel().tolist())
 
-    def astype(self, dtype: str) -> "Tensor":
+    def astype(self, dtype: str, is_in_range: bool = False) -> "Tensor":
+        """A float that `is_in_range` of an integer dtype needs no test."""
         if numpy_dtype(dtype) == numpy_dtype(self.dtype):
             return self
+        if self.is_float and dtype in _INTEGERS and not is_in_range:
+            return _truncated(self, dtype)
         if self.known is not None and not self.is_constant and dtype == "bool":
             return ~equal(self, 0)
         if is_foldable(self.shape, self) and (self.is_constant or dtype in _FOLLOWED):
@@ -309,6 +314,21 @@ def equal(a: Tensor, b: Operand) -> Tensor:
     if a.dtype == "bool":  # TVM generates invalid code to compare two booleans
         return ~(a ^ b)
     return _comparison(relax.op.equal, np.equal, sizes.equal)(a, b)
+
+
+def _truncated(x: Tensor, dtype: str) -> Tensor:
+    """A float as an integer. C and LLVM leave open one that is out of range.
+
+    This is what ONNX Runtime and torch make of it on x86: a signed integer of 32 or 64 bits, which
+    is the least one if it cannot hold the float, and then wraps around to `dtype`.
+    """
+    x = x if x.dtype == "float64" else x.astype("float32")
+    bits = 64 if dtype in ("int64", "uint32", "uint64") else 32
+    least, where = -(2.0 ** (bits - 1)), pointwise(relax.op.where, np.where)
+    if dtype == "uint64":
+        x = where(x >= -least, x + 2 * least, x)
+    fits = (x >= least) & (x < -least)
+    return where(fits, x, least).astype(f"int{bits}", is_in_range=True).astype(dtype)
 
 
 def _comparison(op: Any, on_arrays: Any, on_sizes: Any) -> Callable[..., Tensor]:

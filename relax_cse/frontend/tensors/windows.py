@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from tvm import relax, te
 
 from relax_cse.frontend.tensors import layout, reductions, sizes
@@ -12,7 +13,7 @@ from relax_cse.frontend.tensors.indexing import take_within
 from relax_cse.frontend.tensors.layers import option, per_channel
 from relax_cse.frontend.tensors.layout import pad, permute, reshape
 from relax_cse.frontend.tensors.sizes import Dim
-from relax_cse.frontend.tensors.tensor import Operand, Tensor, compute, emit, equal, held
+from relax_cse.frontend.tensors.tensor import Operand, Tensor, compute, constant, emit, equal, held
 
 _CONVOLUTIONS = {1: relax.op.nn.conv1d, 2: relax.op.nn.conv2d, 3: relax.op.nn.conv3d}
 
@@ -68,40 +69,68 @@ def convolve_transposed(
 ) -> Tensor:
     """The padding of `windows` is cut from the result, or added to it if it is negative.
 
-    Every `stride`-th output is an ordinary convolution with every `stride`-th weight. So the phases
-    are computed as extra channels and then interleaved, which multiplies by no inserted zero.
+    Every `stride`-th output, a phase, is an ordinary convolution with some of the taps. So phases
+    are computed as extra channels and then interleaved. No zero is inserted, among the inputs or
+    among the taps, which would cost time and spread a NaN.
     """
     rank, inputs, outputs = len(windows), weight.shape[0], weight.shape[1]
-    taps = [-(-each.reach // each.stride) for each in windows]
-    for axis, (each, count) in enumerate(zip(windows, taps, strict=True)):
-        at = 2 + 2 * axis  # the earlier axes have each become two
-        weight = _spread(weight, at, each.dilation, count * each.stride)
-        weight = reshape(weight, layout.replaced(weight.shape, at, count, each.stride))
-        weight = layout.flip(weight, at)
-    weight = reshape(weight, [groups, inputs // groups, *weight.shape[1:]])
-    weight = permute(weight, [0, 2, *range(4, weight.ndim, 2), 1, *range(3, weight.ndim, 2)])
-    weight = reshape(weight, [-1, inputs // groups, *taps])
-    whole = convolve(x, weight, None, [Window(n, 1, 1, n - 1, n - 1) for n in taps], groups)
-    strides, lengths = [each.stride for each in windows], whole.shape[2:]
-    whole = reshape(whole, [x.shape[0], groups * outputs, *strides, *lengths])
-    whole = permute(whole, [0, 1, *(at for i in range(rank) for at in (2 + rank + i, 2 + i))])
-    whole = reshape(
-        whole, [*whole.shape[:2], *(a * b for a, b in zip(lengths, strides, strict=True))]
-    )
+    x = held(x, layout.replaced(x.shape, 1, inputs))
+    spans = [-(-each.reach // each.stride) for each in windows]  # in the input
+    lengths = [length + span - 1 for length, span in zip(x.shape[2:], spans, strict=True)]
+
+    def phases(chosen: list[_Phases]) -> Tensor:
+        """(batch, channel, *phases, *places), for these phases of the first axes and all others."""
+        if len(chosen) < rank:
+            sets = _phases(windows[len(chosen)])
+            whole = layout.concat([phases([*chosen, each]) for each in sets], 2 + len(chosen))
+            order = np.argsort([phase for each in sets for phase in each.numbers])
+            is_sorted = (np.diff(order) == 1).all()
+            return whole if is_sorted else take_within(whole, constant(order), 2 + len(chosen))
+        shape = [x.shape[0], groups * outputs, *(len(each.numbers) for each in chosen), *lengths]
+        if not all(each.shifts for each in chosen):
+            return layout.full(shape, 0, x.dtype)
+        own = weight
+        for axis, each in reversed([*enumerate(chosen, 2)]):
+            own = take_within(own, constant(each.taps, "int64"), axis)
+        own = reshape(own, [groups, inputs // groups, *own.shape[1:]])
+        own = permute(own, [0, 2, *range(3, own.ndim, 2), 1, *range(4, own.ndim, 2)])
+        own = reshape(own, [-1, inputs // groups, *(len(each.shifts) for each in chosen)])
+        moves = [each.window(span) for each, span in zip(chosen, spans, strict=True)]
+        return reshape(convolve(x, own, None, moves, groups), shape)
+
+    whole = permute(phases([]), [0, 1, *(at for i in range(rank) for at in (2 + rank + i, 2 + i))])
+    places = (length * each.stride for length, each in zip(lengths, windows, strict=True))
     cuts = [
-        (-each.before, each.reach - count * each.stride - each.after)
-        for each, count in zip(windows, taps, strict=True)
+        (-each.before, each.reach - span * each.stride - each.after)
+        for each, span in zip(windows, spans, strict=True)
     ]
-    result = pad(whole, cuts)
+    result = pad(reshape(whole, [*whole.shape[:2], *places]), cuts)
     return result if bias is None else result + per_channel(bias, result)
 
 
-def _spread(x: Tensor, axis: int, dilation: int, length: int) -> Tensor:
-    """Put zeros between the elements along `axis`, and after them up to `length`."""
-    after: list[tuple[Dim, Dim]] = [(0, 0)] * (x.ndim - axis - 1)
-    apart = pad(layout.unsqueeze(x, axis + 1), [(0, dilation - 1), *after])
-    apart = reshape(apart, layout.replaced(x.shape, axis, x.shape[axis] * dilation))
-    return pad(apart, [(0, length - apart.shape[axis]), *after])
+class _Phases(NamedTuple):
+    """The phases along one axis of a transposed convolution that read the same inputs."""
+
+    shifts: tuple[int, ...]  # how far back each tap reads, the farthest first
+    numbers: list[int]
+    taps: list[list[int]]  # of each phase
+
+    def window(self, span: int) -> Window:
+        farthest, nearest, count = self.shifts[0], self.shifts[-1], len(self.shifts)
+        dilation = (farthest - nearest) // (count - 1) if count > 1 else 1
+        return Window(count, 1, dilation, farthest, span - 1 - nearest)
+
+
+def _phases(window: Window) -> list[_Phases]:
+    found: dict[tuple[int, ...], _Phases] = {}
+    for phase in range(window.stride):
+        offsets = {tap: tap * window.dilation for tap in reversed(range(window.size))}
+        taps = [tap for tap, offset in offsets.items() if offset % window.stride == phase]
+        shifts = tuple(offsets[tap] // window.stride for tap in taps)
+        alike = found.setdefault(shifts, _Phases(shifts, [], []))
+        alike.numbers.append(phase)
+        alike.taps.append(taps)
+    return [*found.values()]
 
 
 def unfold(x: Tensor, windows: Sequence[Window], filler: Operand = 0) -> Tensor:

@@ -2,7 +2,7 @@
 
 torch rebuilds the containers that a model took and gave. That fails on a class that has not been
 imported, and imports the modules of some others. So it is handed a copy with flat tuples instead,
-and only the paths to the leaves are kept.
+and only the paths to the leaves are kept. The copy has only what `screening` has passed.
 """
 
 import json
@@ -11,19 +11,26 @@ import operator
 import re
 import shutil
 import tempfile
+import threading
 import zipfile
 from collections.abc import Iterator
 from typing import IO, Any, NamedTuple
 
 import torch
 
-from relax_cse.frontend import signature
+from relax_cse.frontend import limits, signature
+from relax_cse.frontend.torch import screening
 from relax_cse.support.errors import InputError, cause
 
 Path = tuple[int | str, ...]
 
 _PROGRAM = re.compile(r"(^|/)(models/model|serialized_exported_program)\.json$")
 _EXAMPLES = re.compile(r"(^|/)(sample_inputs/[^/]*|serialized_example_inputs\.\w+)$")
+_KEPT = re.compile(
+    r"(^|/)(archive_format|archive_version|byteorder|version|serialization_id"
+    r"|data/(weights|constants)/[^/]+|serialized_(state_dict|constants)\.pt)$"
+)
+_SCREENED = re.compile(r"\.(json|pt)$", re.IGNORECASE)
 _LEAF: dict[str, Any] = {"type": None, "context": None, "children_spec": []}
 
 
@@ -43,7 +50,10 @@ def read(file: IO[bytes], source: str) -> Archive:
                 "torch.export.export, not a module, its weights, TorchScript or a compiled package"
             )
         model = json.loads(archive.read(name))
-        missing = (node for node in _nodes(model["graph_module"]["graph"]) if not _exists(node))
+        screening.check_program(model, source)
+        missing = (
+            node for node in _nodes(model["graph_module"]["graph"], source) if not _exists(node)
+        )
         signature.unsupported(
             source,
             ((node["target"].removeprefix("torch.ops."), _name(node)) for node in missing),
@@ -52,17 +62,38 @@ def read(file: IO[bytes], source: str) -> Archive:
         )
         inputs, outputs = _flatten(model["graph_module"])
         guards, model["guards_code"] = model.get("guards_code") or [], []
-        _copy(archive, name, json.dumps(model), copy)
+        _copy(archive, name, json.dumps(model), copy, source)
         return Archive(_load(copy, source, model.get("torch_version")), inputs, outputs, guards)
 
 
-def _nodes(part: Any) -> Iterator[Any]:
+def default_dtype(program: Any) -> Any:
+    """That of the export, where a node shows it, as `arange(4) / 3` does. Otherwise today's."""
+    graphs = (
+        x.graph for x in program.graph_module.modules() if isinstance(x, torch.fx.GraphModule)
+    )
+    for node in (node for graph in graphs for node in graph.nodes):
+        result = node.meta.get("val")
+        if isinstance(node.target, torch._ops.OpOverload) and _is_float(result):
+            given = [*node.args, *node.kwargs.values()]
+            given += [each.meta.get("val") for each in node.all_input_nodes]
+            leaves = torch.utils._pytree.tree_leaves(given)
+            if not any(isinstance(each, torch.dtype) or _is_float(each) for each in leaves):
+                return result.dtype
+    return torch.get_default_dtype()
+
+
+def _is_float(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and (value.is_floating_point() or value.is_complex())
+
+
+def _nodes(part: Any, source: str, depth: int = 0) -> Iterator[Any]:
     """Those of a graph, and of the graphs within it."""
+    limits.check_nesting(depth, source, limits.MAX_IMPORTED_NESTING)
     for node in part["nodes"]:
         yield node
         for each in node["inputs"]:
             if inner := each["arg"].get("as_graph"):
-                yield from _nodes(inner["graph"])
+                yield from _nodes(inner["graph"], source, depth + 1)
 
 
 def _exists(node: Any) -> bool:
@@ -125,12 +156,19 @@ def _keys(context: Any, count: int, fields: dict[str, list[str]]) -> Any:
     return context if is_named and len(context) == count else range(count)
 
 
-def _copy(archive: zipfile.ZipFile, name: str, program: str, buffer: IO[bytes]) -> None:
+def _copy(
+    archive: zipfile.ZipFile, name: str, program: str, buffer: IO[bytes], source: str
+) -> None:
+    members = dict.fromkeys(archive.namelist())
+    expanded = sum(each.file_size - each.compress_size for each in archive.infolist())
+    limits.check_expanded_size(expanded, source)
     with zipfile.ZipFile(buffer, "w") as copy:
-        for each in archive.namelist():
+        for each in members:
             if each == name or _EXAMPLES.search(each):  # the examples are a pickle
                 copy.writestr(each, program if each == name else "")
-            else:
+            elif _KEPT.search(each):
+                if _SCREENED.search(each):
+                    screening.check_member(each, archive.read(each), source)
                 with archive.open(each) as old, copy.open(each, "w", force_zip64=True) as new:
                     shutil.copyfileobj(old, new)
     buffer.seek(0)
@@ -138,10 +176,13 @@ def _copy(archive: zipfile.ZipFile, name: str, program: str, buffer: IO[bytes]) 
 
 def _load(file: IO[bytes], source: str, written_by: str | None) -> Any:
     logged: list[BaseException] = []  # torch logs the cause, and raises an error that points there
+    reader = threading.get_ident()
 
     def keep(record: logging.LogRecord) -> bool:
+        if record.thread != reader:
+            return True
         logged.extend(each for each in (record.exc_info or ())[1:2] if isinstance(each, Exception))
-        return True
+        return False
 
     (logger := logging.getLogger("torch.export")).addFilter(keep)
     try:

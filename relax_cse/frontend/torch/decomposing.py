@@ -1,6 +1,7 @@
 """Has torch bring a program down to the ops that have converters, with no write in place."""
 
 import functools
+import warnings
 from typing import Any
 
 import torch
@@ -11,6 +12,9 @@ from torch.utils._sympy.value_ranges import ValueRanges
 from relax_cse.frontend.torch.registry import CONVERTERS, RECURRENT, op_name
 
 TRACED_FROM = 2  # torch traces as if no dynamic size were smaller, and then runs those too
+
+# torch warns of its own use of this class whenever it copies a program.
+warnings.filterwarnings("ignore", r"`isinstance\(treespec, LeafSpec\)`", FutureWarning, "copyreg")
 
 
 def decomposed(program: Any) -> tuple[Any, list[str]]:

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import IO, Any
 
 import torch
@@ -20,12 +20,35 @@ from relax_cse.frontend.torch import archive, graphs
 from relax_cse.frontend.torch.decomposing import TRACED_FROM, decomposed
 from relax_cse.frontend.torch.registry import dtype_name, scalar_dtype
 from relax_cse.support.errors import InputError, explained
+from relax_cse.support.isolation import isolated
+
+_TIMEOUT = 3600.0
 
 
 def read(
     file: IO[bytes], source: str, shapes: Mapping[str, Shape], is_strict: bool
 ) -> tvm.IRModule:
     saved = archive.read(file, source)
+    if (dtype := archive.default_dtype(saved.program)) == torch.get_default_dtype():
+        return _imported(saved, source, shapes, is_strict)
+
+    # Decomposing traces the program again, under a default that is the whole process's.
+    def job() -> Iterator[tvm.IRModule | str]:
+        torch.set_default_dtype(dtype)
+        try:
+            yield _imported(saved, source, shapes, is_strict)
+        except InputError as error:
+            yield str(error)
+
+    if isinstance(found := next(isolated(job, _TIMEOUT)), str):
+        raise InputError(found)
+    return found
+
+
+def _imported(
+    saved: archive.Archive, source: str, shapes: Mapping[str, Shape], is_strict: bool
+) -> tvm.IRModule:
+    stated = _result_dtypes(saved.program)
     examples = user_inputs(saved.program)
     names = ["_".join(map(str, path)) for path in saved.inputs if isinstance(path[0], str)]
     if len({*names}) == len(examples):  # the graph's own are in lower case
@@ -33,6 +56,8 @@ def read(
     tie = _tie(saved.program, saved.program.graph_signature.buffers, saved.program.state_dict)
     with explained(f"torch cannot decompose {source}" + (f", in which {tie}" if tie else "")):
         program, assumed = decomposed(saved.program)
+    if (found := _result_dtypes(program)) != stated:
+        raise InputError(f"{source} gives {stated}, but decomposed by torch it gives {found}")
     _check_updates(program, dict(zip(user_inputs(program), examples, strict=True)), source)
     importer = graphs.Importer(source)
     importer.check_ops(program.graph_module)
@@ -57,6 +82,14 @@ def read(
         new = {spec.target: x for spec, x in zip(specs.output_specs, results, strict=True)}
         kept = {name: _state(name, x, initial[name], new[name]) for name, x in state.items()}
         return signature.module(inputs, _outputs(program, saved.outputs, results), kept)
+
+
+def _result_dtypes(program: Any) -> list[Any]:
+    pairs = zip(
+        program.graph.output_node().args[0], program.graph_signature.output_specs, strict=True
+    )
+    results = (node for node, spec in pairs if spec.kind is OutputKind.USER_OUTPUT)
+    return [getattr(getattr(node, "meta", {}).get("val"), "dtype", None) for node in results]
 
 
 def updated(program: Any) -> list[str]:

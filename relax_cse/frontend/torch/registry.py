@@ -69,3 +69,26 @@ def common_dtype(a: Any, b: Any) -> str:
         return 1.0 if isinstance(value, Real) else 1 if isinstance(value, Size) else value
 
     return dtype_name(torch.result_type(example(a), example(b)))
+
+
+def dense_order(fake: Any) -> list[int] | None:
+    """The axes as they lie in storage, if the tensor leaves no gap there and repeats nothing.
+
+    That is read from the sizes of the export, since to ask torch would add a guard on them.
+    """
+    shape, strides = ([*map(_at_export, each)] for each in (fake.shape, fake.stride()))
+    order = sorted(range(fake.ndim), key=lambda axis: -strides[axis])
+    expected = 1
+    for axis in reversed(order):
+        if shape[axis] != 1 and strides[axis] != expected:
+            return None
+        expected *= shape[axis]
+    return order
+
+
+def _at_export(size: Any) -> int:
+    """A size that depends on data had no value then, and any above 1 will do."""
+    if isinstance(size, int):
+        return size
+    expr, known = size.node.expr, size.node.shape_env.backed_var_to_val
+    return int(expr.subs({each: known.get(each, 2) for each in expr.free_symbols}))

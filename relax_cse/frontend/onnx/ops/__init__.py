@@ -2,7 +2,6 @@
 
 from relax_cse.frontend.onnx.ops import (  # noqa: F401
     arithmetic,
-    borrowed,
     control,
     indexing,
     layers,
@@ -11,5 +10,6 @@ from relax_cse.frontend.onnx.ops import (  # noqa: F401
     quantisation,
     recurrent,
     resize,
+    sampling,
     windows,
 )

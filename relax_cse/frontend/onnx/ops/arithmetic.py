@@ -2,16 +2,36 @@
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from relax_cse.frontend.onnx.registry import Integers, Node, converts, dtype_name, over_axes
-from relax_cse.frontend.tensors import arithmetic, control, layers, layout, reductions, values
+from relax_cse.frontend.tensors import (
+    arithmetic,
+    control,
+    layers,
+    layout,
+    reductions,
+    sizes,
+    values,
+)
 from relax_cse.frontend.tensors.arithmetic import absolute, log, where, widened
 from relax_cse.frontend.tensors.layers import option
 from relax_cse.frontend.tensors.reductions import total
-from relax_cse.frontend.tensors.tensor import Tensor, equal
+from relax_cse.frontend.tensors.tensor import Tensor, constant, equal
 from relax_cse.support.errors import Refusal
+
+
+def _sign(x: Tensor) -> Tensor:
+    return where(arithmetic.isnan(x), x, arithmetic.sign(x)) if x.is_float else arithmetic.sign(x)
+
+
+def _mean_or_zero(x: Tensor, axes: Sequence[int], keep: bool) -> Tensor:
+    """ONNX leaves the mean of nothing undefined, and ONNX Runtime gives 0."""
+    is_empty = sizes.equal(sizes.product(x.shape[x.axis(axis)] for axis in axes), 0)
+    mean = reductions.mean(x, axes, keep)
+    return mean if is_empty == 0 else where(constant(is_empty, "bool"), 0, mean)
+
 
 _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     **{name.title(): function for name, function in arithmetic.TRIGONOMETRY.items()},
@@ -30,7 +50,9 @@ _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     "Relu": lambda x: arithmetic.maximum(x, 0),
     "Round": arithmetic.round_even,
     "Sigmoid": arithmetic.sigmoid,
-    "Sign": arithmetic.sign,
+    "Sign": _sign,
+    "Softplus": arithmetic.softplus,
+    "Softsign": arithmetic.softsign,
     "Sqrt": arithmetic.sqrt,
 }
 _BINARY: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
@@ -52,7 +74,7 @@ _BINARY: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 _REDUCTIONS: dict[str, Callable[[Tensor, list[int], bool], Tensor]] = {
     "ReduceSum": total,
     "ReduceProd": reductions.product,
-    "ReduceMean": reductions.mean,
+    "ReduceMean": _mean_or_zero,
     "ReduceMax": reductions.amax,
     "ReduceMin": reductions.amin,
     "ReduceL1": lambda x, *how: total(absolute(x), *how),

@@ -86,7 +86,10 @@ def _nonzero(x: Tensor) -> Tensor:
 def _compress(x: Tensor, condition: Tensor, *, axis: int | None = None) -> Tensor:
     if axis is None:
         x, axis = layout.reshape(x, [x.size]), 0
-    return indexing.take(x, indexing.flat_nonzero(condition), axis)
+    # ONNX Runtime ignores the conditions past the end of the axis.
+    count = sizes.minimum(condition.shape[0], x.shape[x.axis(axis)])
+    places = indexing.flat_nonzero(layout.narrow(condition, 0, 0, count))
+    return indexing.take_within(x, places, x.axis(axis))
 
 
 @converts("ReverseSequence")

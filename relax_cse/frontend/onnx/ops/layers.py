@@ -18,6 +18,7 @@ from relax_cse.frontend.tensors.arithmetic import (
     wide,
     widened,
 )
+from relax_cse.frontend.tensors.einsum import einsum
 from relax_cse.frontend.tensors.layers import matmul, option
 from relax_cse.frontend.tensors.sizes import Dim
 from relax_cse.frontend.tensors.tensor import Tensor, constant, equal
@@ -27,6 +28,11 @@ from relax_cse.support.errors import Refusal
 @converts("MatMul")
 def _matmul(a: Tensor, b: Tensor) -> Tensor:
     return matmul(a, b)
+
+
+@converts("Einsum")
+def _einsum(*operands: Tensor, equation: str) -> Tensor:
+    return einsum(equation, operands)
 
 
 @converts("Gemm")
@@ -56,7 +62,7 @@ def _gemm(
 
 
 def _hardmax(x: Tensor, axis: int) -> Tensor:
-    best = reductions.arg_extreme(x, axis, largest=True, keep=True)
+    best = reductions.place_of_extreme(x, axis, largest=True, keep=True)
     return equal(layout.positions(x.shape, axis), best).astype(x.dtype)
 
 

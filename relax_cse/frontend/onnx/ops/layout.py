@@ -246,6 +246,19 @@ def _space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
     )
 
 
+@converts("DepthToSpace")
+def _depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    (batch, depth, height, width), block = x.shape, [blocksize, blocksize]
+    channels = depth // blocksize**2
+    ways = {
+        "DCR": ([*block, channels], [0, 3, 4, 1, 5, 2]),
+        "CRD": ([channels, *block], [0, 1, 4, 2, 5, 3]),
+    }
+    parts, order = option("mode", mode, ways)
+    blocks = layout.permute(layout.reshape(x, [batch, *parts, height, width]), order)
+    return layout.reshape(blocks, [batch, channels, height * blocksize, width * blocksize])
+
+
 @converts("SequenceEmpty")
 def _sequence_empty(*, dtype: int = 0) -> list[Tensor]:
     """A sequence is a Python list, so its length must be known. It has the type of its items."""

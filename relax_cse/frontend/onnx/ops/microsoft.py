@@ -5,8 +5,18 @@ from typing import Any
 from relax_cse.frontend.onnx.registry import MICROSOFT, Node, converts
 from relax_cse.frontend.tensors import indexing, layers, layout, reductions
 from relax_cse.frontend.tensors.arithmetic import where
-from relax_cse.frontend.tensors.tensor import Tensor
+from relax_cse.frontend.tensors.tensor import Tensor, equal
 from relax_cse.support.errors import Refusal
+
+
+@converts("BiasGelu", MICROSOFT)
+def _bias_gelu(x: Tensor, bias: Tensor) -> Tensor:
+    return layers.gelu(x + bias, "none")
+
+
+@converts("FastGelu", MICROSOFT)
+def _fast_gelu(x: Tensor, bias: Tensor | None = None) -> Tensor:
+    return layers.gelu(layers.affine(x, None, bias), "tanh")
 
 
 @converts("SkipLayerNormalization", MICROSOFT)
@@ -20,7 +30,7 @@ def _skip_layer_norm(
     node: Node,
     epsilon: float = 1e-12,
 ) -> tuple[Tensor, ...]:
-    whole = layers.affine(x + skip, None, bias)
+    whole = layers.affine(x + layout.broadcast_to(skip, x.shape), None, bias)
     result = layers.layer_norm(whole, -1, gamma, beta, epsilon)
     if node.outputs == 1:
         return (result,)
@@ -46,8 +56,8 @@ def _embed_layer_norm(
     whole += indexing.take(position_table, positions, 0, from_end=False)
     if segments is not None:
         whole += indexing.take(segment_table, segments, 0, from_end=False)
-    mask = layout.full(tokens.shape, 0, "int32") if mask is None else mask
-    return layers.layer_norm(whole, -1, gamma, beta, epsilon), reductions.total(mask, [1]), whole
+    ones = layout.full(tokens.shape, 0, "int32") if mask is None else equal(mask, 1).astype("int32")
+    return layers.layer_norm(whole, -1, gamma, beta, epsilon), reductions.total(ones, [1]), whole
 
 
 @converts("Attention", MICROSOFT)

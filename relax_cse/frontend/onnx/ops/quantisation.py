@@ -9,7 +9,6 @@ from relax_cse.frontend.onnx.ops.windows import conv
 from relax_cse.frontend.onnx.registry import MICROSOFT, converts, dtype_name
 from relax_cse.frontend.tensors import layout
 from relax_cse.frontend.tensors.arithmetic import (
-    clip,
     maximum,
     minimum,
     round_even,
@@ -46,7 +45,9 @@ def _centred(x: Tensor, zero: Tensor | None, axis: int, block_size: int = 0) -> 
 def _saturated(x: Tensor, zero: Tensor | None, dtype: str) -> Tensor:
     whole = wide(round_even(x))
     whole = whole if zero is None else whole + zero.astype(whole.dtype)
-    return clip(whole, int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)).astype(dtype)
+    low, high = int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
+    # A NaN becomes the least value, as in ONNX Runtime.
+    return minimum(where(whole > low, whole, low), high).astype(dtype, is_in_range=True)
 
 
 @converts("QuantizeLinear")
@@ -98,6 +99,12 @@ def _dynamic_quantize(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 @converts("MatMulInteger")
 def _matmul_integer(a: Tensor, b: Tensor, a_zero: Any = None, b_zero: Any = None) -> Tensor:
     return matmul(_centred(a, a_zero, -2), _centred(b, b_zero, -1))
+
+
+@converts("MatMulInteger16", MICROSOFT)
+def _matmul_integer16(a: Tensor, b: Tensor) -> Tensor:
+    dtype = "uint32" if a.dtype == b.dtype == "uint16" else "int32"
+    return matmul(a.astype(dtype), b.astype(dtype))
 
 
 @converts("MatMulNBits", MICROSOFT)

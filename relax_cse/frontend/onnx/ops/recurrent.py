@@ -7,7 +7,7 @@ from relax_cse.frontend.onnx.registry import converts
 from relax_cse.frontend.tensors import layout as shapes
 from relax_cse.frontend.tensors import recurrent, values
 from relax_cse.frontend.tensors.arithmetic import clip as clipped
-from relax_cse.frontend.tensors.arithmetic import exp, log1p, maximum, sigmoid, tanh, where
+from relax_cse.frontend.tensors.arithmetic import maximum, sigmoid, softplus, softsign, tanh, where
 from relax_cse.frontend.tensors.layers import linear, option
 from relax_cse.frontend.tensors.recurrent import Activation, Cell, Weights
 from relax_cse.frontend.tensors.tensor import Tensor
@@ -16,8 +16,8 @@ from relax_cse.support.errors import Refusal
 _ACTIVATIONS: dict[str, Activation] = {
     "relu": lambda x: maximum(x, 0),
     "sigmoid": sigmoid,
-    "softplus": lambda x: maximum(x, 0) + log1p(exp(-maximum(x, -x))),
-    "softsign": lambda x: x / (1 + maximum(x, -x)),
+    "softplus": softplus,
+    "softsign": softsign,
     "tanh": tanh,
 }
 _DIRECTIONS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}

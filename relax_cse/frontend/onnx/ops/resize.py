@@ -1,14 +1,14 @@
-"""Resize, along each axis in turn, and sampling grids."""
+"""Resize, along each axis in turn."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from relax_cse.frontend.onnx.registry import Node, converts, integers
-from relax_cse.frontend.tensors import layers, layout, reductions, resampling, values
+from relax_cse.frontend.tensors import layout, reductions, resampling, values
 from relax_cse.frontend.tensors.arithmetic import ceil, floor, minimum, where, wide
 from relax_cse.frontend.tensors.layers import option
 from relax_cse.frontend.tensors.resampling import Filter
-from relax_cse.frontend.tensors.sizes import Dim
+from relax_cse.frontend.tensors.sizes import Dim, equal, product
 from relax_cse.frontend.tensors.tensor import Tensor, constant
 from relax_cse.support.errors import Refusal
 
@@ -91,19 +91,25 @@ def _resize(
     )
     result = wide(x)
     outside = constant(False)
+    # ONNX Runtime copies a tensor that keeps its shape, whatever the scales, and so does torch.
+    may_copy = not crops and all(not x.is_constant or 1 <= x.known < 2 for x in factors)
+    is_copy = constant(product(map(equal, lengths, counts)) if may_copy else 0, "bool")
     for index, at in enumerate(chosen):
         length, count, scale = lengths[index], counts[index], factors[index]
-        if length == count and not crops and scale.is_constant and scale.numbers() == [1]:
+        is_unscaled = length == count and scale.is_constant and scale.numbers() == [1]
+        if (is_unscaled and not crops) or (is_copy.is_constant and is_copy.known):
             continue
         axis = _Axis(_real(length), _real(count), scale, ends[index], ends[index + len(chosen)])
-        centres = source(layout.iota(count).astype("float32"), axis)
+        places = layout.iota(count).astype("float32")
+        centres = source(places, axis)
+        centres = centres if is_copy.is_constant else where(is_copy, places, centres)
         if crops:
             outside |= layout.along((centres < 0) | (centres > axis.old - 1), at, x.ndim)
         if mode == "nearest":
             result = resampling.nearest(result, at, rounding(centres, axis))
         else:
             narrowing = minimum(scale, 1) if antialias else None
-            how = Filter(cubic, narrowing, bool(exclude_outside))
+            how = Filter(cubic, narrowing, bool(exclude_outside), is_copy)
             result = resampling.interpolated(result, at, centres, how)
     return (where(outside, extrapolation_value, result) if crops else result).astype(x.dtype)
 
@@ -135,19 +141,3 @@ def _targets(
     scale = pick(layout.stack(factors, 0), [0])
     counts = [values.integer(floor(scale * _real(n) + 0.5), is_natural=True) for n in lengths]
     return counts, [scale] * len(lengths)
-
-
-@converts("AffineGrid")
-def _affine_grid(theta: Tensor, size: Tensor, *, align_corners: int) -> Tensor:
-    """ONNX's own definition has branches of unlike rank."""
-    shape = integers(size, is_natural=True)[2:]
-    coordinates: list[Tensor] = []
-    for axis, count in enumerate(shape):
-        at, whole = layout.positions(shape, axis).astype("float32"), _real(count)
-        aligned = where(whole > 1, at * 2 / (whole - 1), 0)
-        coordinates.insert(0, (aligned if align_corners else (at * 2 + 1) / whole) - 1)
-    points = layout.stack(layout.broadcast(*coordinates, _real(1)), -1).astype(theta.dtype)
-    flat = layers.matmul(
-        layout.reshape(points, [-1, len(shape) + 1]), layout.move_axis(theta, 1, 2)
-    )
-    return layout.reshape(flat, [theta.shape[0], *shape, len(shape)])

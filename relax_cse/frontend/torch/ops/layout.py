@@ -11,7 +11,7 @@ from relax_cse.frontend.tensors.layout import reshape
 from relax_cse.frontend.tensors.scalars import OPERATIONS
 from relax_cse.frontend.tensors.sizes import Dim, Size
 from relax_cse.frontend.tensors.tensor import Tensor, axis_of, constant, equal
-from relax_cse.frontend.torch.registry import cast, converts
+from relax_cse.frontend.torch.registry import cast, converts, dense_order
 from relax_cse.support.errors import Refusal
 
 Shape = Sequence[Dim]
@@ -193,8 +193,8 @@ def _unfold(x: Tensor, axis: int, size: int, step: int) -> Tensor:
 @converts("as_strided prims.as_strided")
 def _as_strided(x: Tensor, shape: Shape, strides: Shape, offset: Any, *, fake: Any) -> Tensor:
     """It reads the storage under `x`. That is known only if `x` is all of it, in some order."""
-    order = fake.dim_order()
-    if str(fake.storage_offset()) != "0" or not fake.permute(order).is_contiguous():
+    order = dense_order(fake)
+    if order is None or str(fake.storage_offset()) != "0":
         raise Refusal("it reads the storage under a view")
     places = constant(0 if offset is None else offset, "int64")
     for axis, stride in enumerate(strides):
