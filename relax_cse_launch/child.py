@@ -9,11 +9,11 @@ from multiprocessing.connection import Connection, Pipe
 class Child:
     """A fork of this process that runs `work`, and exits with the status that `work` returns.
 
-    What `work` sends on its connection arrives on `messages`. Leaving a `with` block ends it.
+    `work` is given the other end of `messages`.
     """
 
     def __init__(self, work: Callable[[Connection], int], failure: int = 1) -> None:
-        self.messages, to_parent = Pipe(duplex=False)
+        self.messages, to_parent = Pipe()
         self._status: int | None = None
         self.pid = os.fork()
         if self.pid == 0:
@@ -25,10 +25,7 @@ class Child:
                 os._exit(status)
         to_parent.close()
 
-    def __enter__(self) -> "Child":
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         self.messages.close()
         self.kill()
         self.wait()

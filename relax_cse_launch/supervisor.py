@@ -42,7 +42,7 @@ def supervised(work: Callable[[], int]) -> int:
         received.append(number)
         child.kill()
 
-    with Child(serve, BAD_INPUT) as child:
+    with contextlib.closing(Child(serve, BAD_INPUT)) as child:
         for number in stops:
             if signal.getsignal(number) is not signal.SIG_IGN:
                 signal.signal(number, stop)

@@ -3,24 +3,28 @@
 It is JSON, which a function of the library returns. That runs no compiled code, so any CPU can ask.
 """
 
+import itertools
 import json
 import re
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import tvm
-from tvm import relax
+import tvm_ffi
+from tvm import relax, tirx
 from tvm.target import Target
 
 from relax_cse.analysis import types
 from relax_cse.backend import targets
 from relax_cse.ir import ffi
-from relax_cse.ir.program import INPUT_NAMES, OUTPUT_NAMES, STATE_NAMES, entry_points
+from relax_cse.ir.program import INPUT_NAMES, OUTPUT_NAMES, STATE_NAMES, USUAL_SIZES, entry_points
 
 FUNCTION = "relax_cse_description"
 # The latest. A library states the lowest that a reader needs: 2 for state or outside weights.
 FORMAT = 2
 
 Facts = dict[str, Any]
+Renamed = dict[int, tvm.ir.Var]  # by the handle of each symbol, one with the name to show
 
 
 class Port(NamedTuple):
@@ -51,37 +55,73 @@ def ports(function: relax.Function) -> tuple[list[Port], list[Port]]:
     names = function.attrs.get(INPUT_NAMES, ())
     if len(names) != len(params):
         names = [param.name for param in params]
-    inputs = [_port(str(name), x.ty) for name, x in zip(names, params, strict=True)]
+    symbols = _symbol_names(function)
+    pairs = zip(_distinct(names), params, strict=True)
+    inputs = [_port(name, x.ty, symbols) for name, x in pairs]
     names, result = function.attrs.get(OUTPUT_NAMES, ()), function.ret_ty
     if len(names) > 1 and len(names) == len(getattr(result, "fields", ())):
-        parts = [*zip(map(str, names), result.fields, strict=True)]
+        parts = [*zip(_distinct(names), result.fields, strict=True)]
     else:
         parts = [(str(names[0]) if len(names) == 1 else "output", result)]
-    return inputs, [port for name, ty in parts for port in _leaves(name, ty)]
+    return inputs, [port for name, ty in parts for port in _leaves(name, ty, symbols)]
 
 
 def state(function: relax.Function) -> list[Port]:
     """The last parameters, which a call updates. `initial_state` gives their first values."""
     names = function.attrs.get(STATE_NAMES, ())
     params = function.params[len(function.params) - len(names) :]
-    return [_port(str(name), x.ty) for name, x in zip(names, params, strict=True)]
+    return [_port(str(name), x.ty, {}) for name, x in zip(names, params, strict=True)]
 
 
-def _leaves(name: str, ty: Any) -> list[Port]:
+def _distinct(names: Iterable[str]) -> list[str]:
+    """A name that is taken gets the first free suffix, as in `x_1`."""
+    given = [*map(str, names)]
+    taken, found = {*given}, dict[str, None]()
+    for name in given:
+        if name in found:
+            name = next(x for n in itertools.count(1) if (x := f"{name}_{n}") not in taken)
+        taken.add(name)
+        found[name] = None
+    return [*found]
+
+
+def _symbol_names(function: relax.Function) -> Renamed:
+    """Namesakes are told apart, but a symbol that has a label in the model's file shows that."""
+    signature = [*(param.ty for param in function.params), function.ret_ty]
+    symbols = {ffi.handle(var): var for var in ffi.collect(signature, tvm.ir.Var)}
+    labels = function.attrs.get(USUAL_SIZES, {})
+    own = _distinct(var.name for var in symbols.values())
+    names = [str(labels.get(name, name)) for name in own]
+    shown = {
+        name: tvm.ir.Var(name, var.ty) for name, var in zip(names, symbols.values(), strict=True)
+    }
+    return {key: shown[name] for key, name in zip(symbols, names, strict=True)}
+
+
+def _leaves(name: str, ty: Any, symbols: Renamed) -> list[Port]:
     if not isinstance(ty, tvm.ir.TupleType):
-        return [_port(name, ty)]
-    return [port for i, field in enumerate(ty.fields) for port in _leaves(f"{name}.{i}", field)]
+        return [_port(name, ty, symbols)]
+    fields = enumerate(ty.fields)
+    return [port for index, field in fields for port in _leaves(f"{name}.{index}", field, symbols)]
 
 
-def _port(name: str, ty: Any) -> Port:
+def _port(name: str, ty: Any, symbols: Renamed) -> Port:
     if not isinstance(ty, relax.TensorType):
         return Port(name)
     extents = types.extents(ty)
     if extents is None:
         return Port(name, types.dtype_of(ty) or None, None if ty.ndim < 0 else (None,) * ty.ndim)
-    texts = (re.sub(r"T\.int64\((-?\d+)\)", r"\1", str(each)).replace("T.", "") for each in extents)
+    texts = (_text(ffi.substitute(each, symbols)) for each in extents)
     shape = tuple(int(text) if text.isdecimal() else text for text in texts)
     return Port(name, types.dtype_of(ty) or None, shape)
+
+
+def _text(size: tvm.ir.Expr) -> str:
+    """A broadcast of sizes that have one label shows as that label."""
+    same = tirx.Select, lambda x: x.true_value if x.true_value.same_as(x.false_value) else x
+    if isinstance(size := tvm_ffi.structural_map(size, same), tvm.ir.Var):
+        return str(size.name)
+    return re.sub(r"T\.int64\((-?\d+)\)", r"\1", str(size)).replace("T.", "")
 
 
 def facts_of(source: tvm.IRModule, target: Target, is_isolated: bool = False) -> Facts | None:

@@ -28,7 +28,7 @@ def recorded(chain: Chain, machine: Any, names: Iterable[str]) -> tuple[list[Ste
 
     def call(name: str, *arguments: Any) -> Any:
         live = outcomes.converted(arguments, copies=False)
-        case = Case(tuple(_shown(value) for _, value in outcomes.leaves(live)))
+        case = Case(tuple(_shown(value) for value in outcomes.leaves(live).values()))
         result, outcome = outcomes.observed(machine[name], live)
         results = {path: _shown(value) for path, value in outcome.results.items()}
         steps.append(Step(name, case, outcome._replace(results=results)))

@@ -4,11 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from relax_cse.check.inputs.generation import (
-    Case,
-    Plan,
-)
-from relax_cse.check.outcomes import Outcome, Tolerance
+from relax_cse.check.compare import Tolerance
+from relax_cse.check.inputs.generation import Case, Plan
+from relax_cse.check.outcomes import Outcome
 
 
 @dataclass(frozen=True)

@@ -1,32 +1,30 @@
 """Runs two modules on the same inputs, and reports the first difference."""
 
-import contextlib
 import dataclasses
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import tvm
+import tvm_ffi
 from tvm import relax
 from tvm.target import Target
 
 from relax_cse.backend.build import build, check_module
-from relax_cse.check import chains, evidence, outcomes
+from relax_cse.check import chains, evidence
 from relax_cse.check.chains import Chain
+from relax_cse.check.compare import Tolerance, compare, in_words
 from relax_cse.check.comparison import Comparison, finding, summary
-from relax_cse.check.inputs.generation import (
-    Plan,
-    UnknownTypeError,
-    generate,
-    is_enough,
-    plans,
-)
+from relax_cse.check.inputs.generation import UnknownTypeError, generate, plans, probes
 from relax_cse.check.inputs.given import Inputs, check_numbers, check_sizes, given_cases
-from relax_cse.check.outcomes import Outcome, Tolerance
+from relax_cse.check.sides import Side, Subject
+from relax_cse.check.trials import Trials
 from relax_cse.ir.ffi import collect, handle
 from relax_cse.ir.program import entry_points
 from relax_cse.support.arguments import flag
 from relax_cse.support.isolation import ChildError, isolated
+
+_OFFLOADING = "Codegen", "Composite"  # attributes of a function that another compiler is to build
 
 
 def check_equivalent(
@@ -72,6 +70,22 @@ def check_equivalent(
     return modules.follow(calls)
 
 
+def _brought_back(mod: tvm.IRModule) -> tvm.IRModule:
+    """With each offloaded function as a private one of Relax, whose body says what it means."""
+
+    def plain(function: relax.Function) -> relax.Function:
+        if any(key in function.attrs for key in _OFFLOADING):
+            for key in (*_OFFLOADING, "Primitive", "global_symbol"):
+                function = function.without_attr(key)
+        return function
+
+    result = mod.clone()
+    for var, function in mod.functions_items():
+        if isinstance(function, relax.Function):
+            result[var] = tvm_ffi.structural_map(function, (relax.Function, plain))
+    return result
+
+
 def _has_computed_branch(mod: tvm.IRModule) -> bool:
     """Only the conditions that are parameters of public functions are sure to go both ways."""
     flags = {handle(param) for each in entry_points(mod).values() for param in each.params}
@@ -91,6 +105,9 @@ class Modules:
     is_finite: bool = False  # whether to leave out NaNs and infinities
     chosen: Sequence[str] | None = None
 
+    def __post_init__(self) -> None:
+        self.before, self.after = _brought_back(self.before), _brought_back(self.after)
+
     def compare(self, inputs: Inputs | None, seed: int, sizes: Mapping[str, int]) -> Comparison:
         names = self._names()
         given = given_cases(self.before, names, inputs)
@@ -104,7 +121,13 @@ class Modules:
             except UnknownTypeError as error:
                 doubts.append(Comparison("inconclusive", f"{error}; pass `inputs`", name))
                 names.remove(name)
-        result = self._run(plans(self.before, names, given, seed, sizes, self.is_finite))
+        mods = [self.before, self.after]
+        held = [argument for case in given.values() for argument in case.arguments]
+        how = mods, names, given, seed, sizes
+        is_exact = not (self.tolerance.rtol or self.tolerance.atol)
+        attempts, last = plans(*how, self.is_finite), probes(*how, is_exact)
+        with self._side("before", held) as old, self._side("after", held) as new:
+            result = Trials(old, new, self.tolerance, mods).run(attempts, last)
         if result and doubts:
             return doubts[0]
         if result and _has_computed_branch(self.before):
@@ -140,7 +163,8 @@ class Modules:
     def _parting(self, old: list[chains.Step], new: list[chains.Step]) -> Comparison | None:
         for number, (a, b) in enumerate(zip(old, new, strict=False), 1):
             other = f"`after` has `{b.name}` called" if a.name != b.name else None
-            if found := other or self._difference(a.outcome, b.outcome):
+            differences = compare(a.outcome, b.outcome, self.tolerance)
+            if found := other or next(map(in_words, differences), None):
                 return finding(a[:2], "different", f"in call {number} of the chain, {found}")
         if len(old) != len(new):
             return Comparison("different", f"the chain makes {len(old)} calls, then {len(new)}")
@@ -151,7 +175,7 @@ class Modules:
         plan, results = [each[:2] for each in steps], [each.outcome for each in steps]
         if error := error or (results[-1].error if results else None):
             return Comparison("inconclusive", f"the chain ended early with {error}")
-        values = (x for each in results for x in (each.results | each.written).values())
+        values = (x for each in results for x in each.values.values())
         if all(isinstance(each, str) for each in values):
             return Comparison("inconclusive", "no call of the chain gave a value to compare")
         if doubt := evidence.doubt(plan, results, self.tolerance, [self.before, self.after]):
@@ -176,69 +200,8 @@ class Modules:
         executable = build(mod, target, optimize=False, schedule=self.schedule)
         return relax.VirtualMachine(executable, tvm.cpu())
 
-    def _run(self, attempts: Iterable[Plan]) -> Comparison:
-        plan: Plan = []
-        results: list[Outcome] = []
-        for attempt in attempts:
-            found = self._attempt(attempt)
-            if isinstance(found, Comparison):
-                return found
-            plan += attempt
-            results += found
-            if is_enough(plan, results):
-                break
-        if doubt := evidence.doubt(plan, results, self.tolerance, [self.before, self.after]):
-            return finding(plan[doubt[0]], "inconclusive", doubt[1])
-        return Comparison("equal", summary(plan, results, self.tolerance))
+    def _side(self, label: str, held: Sequence[Any]) -> Side:
+        def make() -> Subject:
+            return Subject(self._machine(getattr(self, label)).__getitem__)
 
-    def _attempt(self, plan: Plan) -> list[Outcome] | Comparison:
-        """The outcomes of `before`, if those of `after` are the same."""
-        runs: list[list[Outcome]] = []
-        for label, mod in ("before", self.before), ("after", self.after):
-            done: list[Outcome] = []
-            try:
-                with contextlib.closing(self._outcomes(mod, plan)) as results:
-                    for outcome in results:
-                        done.append(outcome)
-                        if runs and self._difference(runs[0][len(done) - 1], outcome):
-                            break
-            except _BuildError as error:
-                return Comparison("failed", f"building `{label}` {error}")
-            except ChildError as error:
-                return finding(plan[min(len(done), len(plan) - 1)], "failed", f"`{label}` {error}")
-            runs.append(done)
-        for index, (old, new) in enumerate(zip(*runs, strict=False)):
-            if found := self._difference(old, new):
-                return self._blame(plan[: index + 1], old, found)
-        return runs[0]
-
-    def _outcomes(self, mod: tvm.IRModule, plan: Plan) -> Generator[Outcome, None, None]:
-        def job() -> Iterator[Any]:
-            machine = self._machine(mod)
-            yield None
-            for name, case in plan:
-                yield outcomes.call(machine[name], case.arguments)
-
-        results = isolated(job, self.timeout)
-        try:
-            next(results)
-        except ChildError as error:
-            raise _BuildError(error) from None
-        yield from results
-
-    def _difference(self, old: Outcome, new: Outcome) -> str | None:
-        return outcomes.difference(old, new, self.tolerance)
-
-    def _blame(self, plan: Plan, old: Outcome, found: str) -> Comparison:
-        """A difference in the last call counts only if `before` agrees with itself."""
-        with contextlib.suppress(ChildError):
-            *_, again = self._outcomes(self.before, plan)
-            if self._difference(old, again):
-                return finding(
-                    plan[-1], "inconclusive", "`before` differs from one run to the next"
-                )
-        return finding(plan[-1], "different", found)
-
-
-class _BuildError(ChildError):
-    pass
+        return Side(f"`{label}`", make, self.timeout, held)

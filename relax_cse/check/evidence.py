@@ -8,8 +8,9 @@ import numpy as np
 import tvm
 from tvm import relax
 
+from relax_cse.check.compare import Tolerance
 from relax_cse.check.inputs.generation import Plan
-from relax_cse.check.outcomes import Opaque, Outcome, Tolerance, is_float
+from relax_cse.check.outcomes import Opaque, Outcome, Path, is_float
 from relax_cse.ir import ffi
 from relax_cse.ir.ffi import handle, op_name, type_leaves
 from relax_cse.ops.facts import facts_of
@@ -21,15 +22,14 @@ def doubt(
     """The place in `plan` of a call, and why the calls of its function prove too little."""
     by_flags, by_function = defaultdict(list), defaultdict(list)
     for index, (name, case) in enumerate(plan):
-        if case.is_finite:
+        if case.is_defined:
             by_flags[name, case.flags].append(index)
             by_function[name].append(index)
     for indices in by_flags.values():
         returned = [outcomes[index] for index in indices if outcomes[index].error is None]
         if not returned:
-            return indices[
-                0
-            ], f"no call could be compared: the first gave {outcomes[indices[0]].error}"
+            error = outcomes[indices[0]].error
+            return indices[0], f"no call could be compared: the first gave {error}"
         first, *others = map(_unreadable, returned)
         for path, reason in first.items():
             if all(path in spots for spots in others):
@@ -46,9 +46,9 @@ def doubt(
     return None
 
 
-def _unreadable(outcome: Outcome) -> dict[str, str]:
+def _unreadable(outcome: Outcome) -> dict[Path, str]:
     spots = {}
-    for path, value in (outcome.results | outcome.written).items():
+    for path, value in outcome.values.items():
         if isinstance(value, Opaque):
             spots[path] = (
                 f"{path} is a {value.kind}, which cannot be compared, but `calls` can pass it on"
@@ -67,7 +67,7 @@ def _idle(
     """
     for position, path in enumerate(outcomes[0].results):
         values: list[Any] = [each.results.get(path) for each in outcomes]
-        is_fixed = position in fixed or path.startswith("state")  # which a call may leave alone
+        is_fixed = position in fixed or path.root == "state"  # which a call may leave alone
         if is_fixed or not all(isinstance(each, np.ndarray) for each in values):
             continue
         numbers = [_numbers(each) for each in values]

@@ -1,37 +1,38 @@
 """`check_library`: runs a library beside the source that it was built from."""
 
 import contextlib
+import dataclasses
 import functools
 import os
-import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import tvm
-from tvm import relax, tirx
+from tvm import relax
 
 from relax_cse.backend import description
-from relax_cse.check import evidence, outcomes
-from relax_cse.check.comparison import Comparison, finding, summary
-from relax_cse.check.inputs.generation import Case, Plan, UnknownTypeError, is_enough, plans
+from relax_cse.check import outcomes
+from relax_cse.check.compare import Difference, Kind, Tolerance, Words, in_words
+from relax_cse.check.comparison import Comparison
+from relax_cse.check.excuses import Excuses
+from relax_cse.check.inputs.generation import Case, UnknownTypeError, plans, probes
 from relax_cse.check.inputs.given import check_numbers, initial_state
-from relax_cse.check.outcomes import Outcome, Tolerance, Words
-from relax_cse.check.sources import blame, leeway
-from relax_cse.check.sources.references import reference
+from relax_cse.check.jitter import Jitter
+from relax_cse.check.outcomes import Outcome, Path
+from relax_cse.check.sides import Side, Subject
+from relax_cse.check.sources import blame
+from relax_cse.check.sources.references import PLAIN, plain_build, reference
+from relax_cse.check.trials import Trials
 from relax_cse.frontend import loading
 from relax_cse.frontend.loading import File
 from relax_cse.frontend.shapes import Shape
-from relax_cse.ir.ffi import collect
-from relax_cse.ir.program import INITIAL_STATE, entry_points
+from relax_cse.ir.program import INITIAL_STATE, STATED_LIMIT, entry_points
 from relax_cse.runtime import threads
-from relax_cse.runtime.arguments import checked
+from relax_cse.runtime.arguments import as_array, checked
 from relax_cse.runtime.library import Library, Source, opened
 from relax_cse.support.errors import InputError, cause
-from relax_cse.support.isolation import ChildError, isolated
-
-_OUT_OF_RANGE = re.compile("was exported|has decomposed")
-_LOOSE = 1e-2  # a call that rounding moves further than this proves nothing
+from relax_cse.support.isolation import isolated
 
 
 def check_library(
@@ -87,130 +88,129 @@ class Check:
         name = description.entry(self.mod)
         if name is None:
             raise ValueError(f"{self.file.name} has no public Relax function to run")
-        self._device = self.library.device_named(self.library.device or "cpu")
-        ports, outputs = map(tuple, description.ports(self.mod[name]))
-        state = tuple(description.state(self.mod[name]))
+        device = self.library.device_named(self.library.device or "cpu")
+        if (mismatch := self._interface(name)) is not None:
+            return mismatch
+        given = {}
+        if inputs is not None:
+            pairs = checked(tuple(description.ports(self.mod[name])[0]), inputs)
+            values = (as_array(x) if hasattr(x, "__dlpack__") else x for _, x in pairs)
+            given[name] = Case((*values, *initial_state(self.mod, name)))
+        how = [self.mod], [*entry_points(self.mod)], given, seed, dict[str, int]()
+        try:
+            attempts, last = [*plans(*how, self.is_finite)], probes(*how, is_exact=False)
+        except UnknownTypeError as error:
+            return Comparison("inconclusive", f"{error}; pass `inputs`", name)
+
+        def running() -> Subject:
+            threads.configure(None)
+            machine = relax.VirtualMachine(self.library.module, device)
+            return Subject(lambda name: self.library.bound(machine, name, device), device)
+
+        held = [argument for case in given.values() for argument in case.arguments]
+        side = functools.partial(Side, timeout=timeout, inherited=held, is_quiet=True)
+        with contextlib.ExitStack() as stack:
+            source = stack.enter_context(side("the source", lambda: reference(self.file, self.mod)))
+            ours = stack.enter_context(side("the library", running, is_apart=device == tvm.cpu()))
+            plain = functools.cache(
+                lambda: stack.enter_context(side(PLAIN, lambda: plain_build(self.mod)))
+            )
+            trials = _LibraryTrials(self, source, ours, plain, device, timeout)
+            return trials.run(attempts, last)
+
+    def _interface(self, name: str) -> Comparison | None:
+        """A finding, if the library cannot be called as the source is."""
+        ports, outputs = description.ports(self.mod[name])
         for verb, theirs, ours in (
-            ("keeps", state, self.library.state),
+            ("keeps", description.state(self.mod[name]), self.library.state),
             ("takes", ports, self.library.inputs),
             ("gives", outputs, self.library.outputs or outputs),
         ):
             a, b = ([port.name for port in each] for each in (theirs, ours))
             if a != b and (sorted(a) == sorted(b) or (verb != "gives" and len(a) != len(b))):
                 return Comparison("different", f"the source {verb} {a}, and the library {b}", name)
-        given = {}
-        if inputs is not None:
-            values = (value for _, value in checked(ports, inputs))
-            given[name] = Case((*values, *initial_state(self.mod, name)))
-        self._is_generated = inputs is None
-        try:
-            names = [*entry_points(self.mod)]
-            attempts = [*plans(self.mod, names, given, seed, {}, self.is_finite)]
-        except UnknownTypeError as error:
-            return Comparison("inconclusive", f"{error}; pass `inputs`", name)
-        job = functools.partial(self._steps, attempts)
-        try:  # a GPU cannot be used after a fork
-            *_, last = isolated(job, timeout) if self._device == tvm.cpu() else job()
-        except ChildError as error:
-            return Comparison("failed", f"running the library beside its source {error}")
-        assert last is not None
-        return last
+        machine = relax.VirtualMachine(self.library.module, tvm.cpu())
+        for each in entry_points(self.mod):
+            if not machine.module.implements_function(each):
+                return Comparison("different", "the library has no such function", each)
+        return None
 
-    def _steps(self, attempts: list[Plan]) -> Iterator[Comparison | None]:
-        """None after each step, and last the finding."""
-        threads.configure(None)
-        self._source = source = reference(self.file, self.mod)
-        machine = relax.VirtualMachine(self.library.module, self._device)
-        plan: Plan = []
-        results: list[Outcome] = []
-        for attempt in attempts:
-            if is_enough(plan, results):
-                break
-            for name, case in attempt:
-                yield None
-                if not machine.module.implements_function(name):
-                    yield Comparison("different", "the library has no such function", name)
-                    return
-                result = self._judged(name, case, self.library.bound(machine, name, self._device))
-                if isinstance(result, Comparison):
-                    yield result
-                    return
-                plan.append((name, case))
-                results.append(result)
-        if doubt := evidence.doubt(plan, results, self.tolerance, [self.mod]):
-            yield finding(plan[doubt[0]], "inconclusive", doubt[1])
-        else:
-            words = f"as in {source.name}, {summary(plan, results, self.tolerance)}"
-            yield Comparison("equal", words, unchecked=source.unchecked)
 
-    def _judged(self, name: str, case: Case, function: Any) -> Outcome | Comparison:
-        """The source's outcome, with an error if the call shows nothing. Or else the finding."""
-        first = len(case.arguments) - len(description.state(self.mod[name]))
+class _LibraryTrials(Trials):
+    """The source is another runtime, which keeps no state, and may refuse a call."""
 
-        def ours(arguments: Sequence[Any]) -> Outcome:
-            return outcomes.with_state(
-                outcomes.call(function, arguments, self._device), arguments, first
-            )
+    def __init__(
+        self,
+        check: Check,
+        source: Side,
+        library: Side,
+        plain: Callable[[], Side],
+        device: tvm.runtime.Device,
+        timeout: float,
+    ) -> None:
+        super().__init__(source, library, check.tolerance, [check.mod])
+        self._check, self._plain, self._device, self._timeout = check, plain, device, timeout
+        attrs = (function.attrs for function in check.mod.functions.values())
+        self._limits = tuple(str(each[STATED_LIMIT]) for each in attrs if STATED_LIMIT in each)
 
-        def source(arguments: Sequence[Any]) -> Outcome:
-            return outcomes.with_state(self._source.call(name, arguments), arguments, first)
+    def start(self) -> None:
+        super().start()
+        name = self.old.attribute("name")
+        self.words = Words(name, "the library", f"in {name}", "in the library", self._named)
 
-        wanted, found = source(case.arguments), ours(case.arguments)
-        if wanted.error or any(each in (found.error or "") for each in self._limits):
-            return wanted._replace(error=wanted.error or found.error)
-        if self._source.may_drop_nans and not case.is_finite and not found.error:
-            found = leeway.without_our_nans(wanted, found)
-        words = Words(f"in {self._source.name}", "in the library", self._source.name, "the library")
-        if (difference := outcomes.difference(wanted, found, self.tolerance, words)) is None:
-            return wanted
-        if outcomes.difference(wanted, source(case.arguments), self.tolerance):
-            reason = f"{self._source.name} differs from one run to the next"
-            return finding((name, case), "inconclusive", reason)
-        loose = self.tolerance._replace(rtol=_LOOSE, atol=_LOOSE)
-        is_near = outcomes.difference(wanted, found, loose) is None
-        if self.tolerance.follows_scale and leeway.is_rounding(
-            source, case.arguments, wanted, found, self.tolerance, is_near
-        ):
-            return wanted if is_near else wanted._replace(error="a difference due to rounding")
-        # Integer inputs have no last bits. A large move may be a fault of the optimiser's.
-        if self.tolerance.follows_scale and is_near and (optimized := self._source.optimized):
-            moved = optimized(name, case.arguments)
-            if leeway.moves_as_far(moved, wanted, found, self.tolerance):
-                return wanted
-        if self._source.may_reorder_ties and self._is_generated:
-            apart = leeway.without_ties(case.arguments)
-            if not outcomes.difference(source(apart), ours(apart), self.tolerance):
-                return wanted._replace(error="a difference in the order of equal elements")
-        difference = self._named(difference) if name != INITIAL_STATE else difference
-        is_traced = self._source.trace is not None and not self.library.state
-        if is_traced and "share" not in difference and not found.error:
-            context = self.file, self.library, self._device, self._source
-            try:
-                difference += ". " + blame.first_to_part(*context, case.arguments, self.tolerance)
-            except Exception as error:  # the difference stands all the same
-                difference += f". The node could not be found: {cause(error)}"
-        return finding((name, case), "different", difference)
+    def equal(self) -> Comparison:
+        found = super().equal()
+        words = f"as in {self.words.old}, {found.explanation}"
+        unchecked = self.old.attribute("unchecked")
+        return dataclasses.replace(found, explanation=words, unchecked=unchecked)
 
-    @functools.cached_property
-    def _limits(self) -> list[str]:
-        """The errors for sizes that the file rules out, which its own runtime is not told of."""
-        kernels = [each for each in self.mod.functions.values() if isinstance(each, tirx.PrimFunc)]
-        messages = (
-            part.value for x in collect(kernels, tirx.AssertStmt) for part in x.message_parts
+    def outcome(self, side: Side, name: str, case: Case, jitter: Jitter | None = None) -> Outcome:
+        state = description.state(self._check.mod[name])
+        return outcomes.with_state(
+            side.call(name, case.arguments, jitter), case.arguments, len(state)
         )
-        return [str(each) for each in messages if _OUT_OF_RANGE.search(each)]
 
-    def _named(self, words: str) -> str:
-        """With the outputs' own names in place of their positions."""
-        for index, port in enumerate(self.library.state, len(self.library.inputs)):
-            words = words.replace(f"state {index} ", f"the state `{port.name}` ")
-        names = [port.name for port in self.library.outputs]
-        if self._source.trace is None or not names:
+    def refusal(self, wanted: Outcome, found: Outcome) -> str | None:
+        """The file may rule out sizes that its own runtime is not told of."""
+        is_ruled_out = any(limit in (found.error or "") for limit in self._limits)
+        return wanted.error or (found.error if is_ruled_out else None)
+
+    def excuses(self, name: str, case: Case) -> Excuses:
+        found = super().excuses(name, case)
+        found.has_unstable_sort = self.old.attribute("has_unstable_sort")
+        found.optimized = lambda: self.old.optimized(case.arguments)
+        if self.words.old != PLAIN:
+            found.plain = lambda: self.outcome(self._plain(), name, case)
+        return found
+
+    def repeated(self, name: str, case: Case) -> Outcome:
+        return self.outcome(self.old, name, case)
+
+    def explained(self, difference: Difference, name: str, case: Case) -> str:
+        if name == INITIAL_STATE:
+            return in_words(difference, self.words._replace(path=str))
+        words, check = super().explained(difference, name, case), self._check
+        is_of_values = difference.kind in (Kind.ELEMENTS, Kind.FORM)
+        if not is_of_values or self.words.old == PLAIN or check.library.state:
             return words
 
-        def own(found: re.Match[str]) -> str:
-            with contextlib.suppress(IndexError):
-                return f"the output `{names[int(found[1] or 0)]}`"
-            return found[0]
+        def job() -> Iterator[str]:
+            context = check.file, check.library, self._device, reference(check.file, check.mod)
+            yield blame.first_to_part(*context, case.arguments, self.tolerance)
 
-        return re.sub(r"\bresult(?:\[(\d+)\])?", own, words)
+        try:  # a GPU cannot be used after a fork
+            is_apart = self._device == tvm.cpu()
+            (node,) = isolated(job, self._timeout, is_quiet=True) if is_apart else job()
+        except Exception as error:  # the difference stands all the same
+            node = f"The node could not be found: {cause(error)}"
+        return f"{words}. {node}"
+
+    def _named(self, path: Path) -> str:
+        library = self._check.library
+        if path.root == "state":
+            return f"the state `{library.state[path.indices[0]].name}`"
+        place, *deeper = path.indices or (0,)
+        is_output = path.root == "result" and not deeper and place < len(library.outputs)
+        if is_output and self.words.old != PLAIN:
+            return f"the output `{library.outputs[place].name}`"
+        return str(path)

@@ -7,9 +7,9 @@ import tvm
 
 from relax_cse.analysis.module import analyse
 from relax_cse.backend import description
+from relax_cse.check.compare import Tolerance
 from relax_cse.check.comparison import Comparison
 from relax_cse.check.equivalence import Modules
-from relax_cse.check.outcomes import Tolerance
 from relax_cse.frontend.loading import File
 from relax_cse.pipeline import census
 from relax_cse.runtime.arguments import checked

@@ -7,9 +7,9 @@ import tvm
 
 from relax_cse.backend.build import build
 from relax_cse.check import policy
+from relax_cse.check.compare import Tolerance
 from relax_cse.check.comparison import Comparison
 from relax_cse.check.library import Check
-from relax_cse.check.outcomes import Tolerance
 from relax_cse.cli.errors import BAD_INPUT, DIFFERENT, DONE
 from relax_cse.cli.render.terminal import Terminal
 from relax_cse.frontend.loading import File

@@ -80,7 +80,8 @@ def bisect(options: Namespace, terminal: Terminal) -> int:
     with terminal.step("bisecting"), explained(f"cannot bisect {models.label(options.input)}"):
         found = bisection.bisect(mod, compare, **chosen)
     if options.json:
-        made = found and found.decision.to_dict() | {"number": found.number, "diff": found.diff}
+        decision = found.decision.to_dict() if found and found.decision else {}
+        made = found and decision | {"number": found.number, "diff": found.diff}
         terminal.json({"culprit": made})
     terminal.say(str(found or "No rewrite changes a result."))
     return DIFFERENT if found else DONE

@@ -28,6 +28,7 @@ _READABLE = (".py", ".json", ".onnx", ".pt2")
 # In TVM's JSON: the most objects that a binding and a nested `if` usually come to, and the types
 # whose integers are not the places of other objects.
 _OBJECTS_IN_NODE, _OBJECTS_IN_LEVEL = 20, 7
+_SAFE_DEPTH = 200  # objects, on the stack of any thread
 _HOLDS_NUMBERS = re.compile(r"(Imm|Span|Attrs|ffi\.Shape)$")
 
 
@@ -167,9 +168,13 @@ def _from_json(text: str, source: str) -> tvm.IRModule:
     if not isinstance(graph, dict) or not {"root_index", "nodes"} <= graph.keys():
         raise InputError(f"{source} is JSON, but was not written by tvm.ir.save_json")
     with explained(f"TVM cannot load {source}"):
-        _check_objects(graph["nodes"], source)
-        del graph
-        loaded = tvm.ir.load_json(text)
+        objects, root = graph["nodes"], graph["root_index"]
+        if _depth(objects, source) <= _SAFE_DEPTH:
+            del graph, objects
+            loaded = tvm.ir.load_json(text)
+        else:  # a list of them all has TVM make each object after its parts, with no recursion
+            objects.append({"type": "ffi.Array", "data": [*range(len(objects))]})
+            loaded = tvm.ir.load_json(json.dumps(graph | {"root_index": len(objects) - 1}))[root]
     if isinstance(loaded, relax.Function):
         return tvm.IRModule({loaded.attrs.get("global_symbol", "main"): loaded})
     if not isinstance(loaded, tvm.IRModule):
@@ -177,7 +182,7 @@ def _from_json(text: str, source: str) -> tvm.IRModule:
     return loaded
 
 
-def _check_objects(objects: list[Any], source: str) -> None:
+def _depth(objects: list[Any], source: str) -> int:
     """TVM recurses through them on the C stack. Each names its parts by their earlier places."""
     limits.check_node_count(len(objects) // _OBJECTS_IN_NODE, source)
     depths: list[int] = []
@@ -187,3 +192,4 @@ def _check_objects(objects: list[Any], source: str) -> None:
         parts = (depths[x] for x in fields if type(x) is int and 0 <= x < place)
         depths.append(1 + max(parts, default=0))
     limits.check_nesting(max(depths, default=0) // _OBJECTS_IN_LEVEL - 1, source)
+    return max(depths, default=0)

@@ -17,6 +17,8 @@ STATE_NAMES = "state_names"  # of its last parameters, which it updates in place
 INITIAL_STATE = "initial_state"  # the function that gives their first values
 SIZE_RANGES = "size_ranges"  # TVM's own attribute for bounds would have memory planned at them
 USUAL_SIZES = "usual_sizes"  # what the file's labels say of some symbols, though any value will do
+# Of a kernel that checks sizes against what the file rules out: the message that it gives.
+STATED_LIMIT = "relax_cse.stated_limit"
 
 
 def functions_of(mod: tvm.IRModule) -> dict[str, Any]:

@@ -29,8 +29,9 @@ _allowance: contextvars.ContextVar[Iterator[bool]] = contextvars.ContextVar("rel
 
 @contextlib.contextmanager
 def limited(count: int | None) -> Iterator[None]:
-    """Within the block, passes make just the first `count` rewrites."""
-    token = _allowance.set(itertools.repeat(True, *([] if count is None else [count])))
+    """Within the block, passes make just the first `count` rewrites that any outer limit allows."""
+    outer = _allowance.get(itertools.repeat(True))
+    token = _allowance.set(itertools.islice(outer, count))
     try:
         yield
     finally:

@@ -1,6 +1,7 @@
 """Checks the inputs of a call against its ports, and puts them where kernels can read them."""
 
-from collections.abc import Mapping
+import ctypes
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,27 +23,33 @@ def checked(ports: tuple[Port, ...], inputs: Mapping[str, Any]) -> list[tuple[Po
         if found:
             culprits = ", ".join(f"`{name}`" for name in sorted(map(str, found)))
             raise InputError(f"{problem} input {culprits}. The inputs are {listed}")
-    symbols: dict[str, tuple[int, str]] = {}
     pairs = [(port, _array(port, inputs[port.name])) for port in ports]
     for port, value in pairs:
         if port.dtype is not None and str(value.dtype) != port.dtype:
             raise InputError(f"the input `{port.name}` must be {port.dtype}, not {value.dtype}")
-        if port.shape is not None:
-            _check_shape(port, port.shape, [*value.shape], symbols)
+        if port.shape is not None and not _fits(port.shape, value.shape):
+            raise InputError(_misfit(port, value))
     return pairs
 
 
-def _check_shape(port: Port, wanted: Any, shape: list[int], symbols: dict[str, Any]) -> None:
-    message = f"the input `{port.name}` must be {port}, but its shape is {shape}"
-    if len(shape) != len(wanted):
-        raise InputError(message)
-    for size, stated in zip(shape, wanted, strict=True):
-        if isinstance(stated, int) and size != stated:
-            raise InputError(message)
-        if isinstance(stated, str):
-            known, owner = symbols.setdefault(stated, (size, port.name))
-            if size != known:
-                raise InputError(f"{message}, and `{owner}` makes {stated} {known}")
+def _fits(stated: Sequence[object], shape: Sequence[int]) -> bool:
+    pairs = zip(stated, shape, strict=False)
+    return len(stated) == len(shape) and all(a == b for a, b in pairs if isinstance(a, int))
+
+
+def _misfit(port: Port, value: Any) -> str:
+    return f"the input `{port.name}` must be {port}, but its shape is {[*value.shape]}"
+
+
+def disagreement(pairs: list[tuple[Port, Any]]) -> str | None:
+    """Where two axes of one name differ. Only the library knows if they may, so this explains."""
+    named: dict[str, tuple[int, str]] = {}
+    for port, value in pairs:
+        for name, size in zip(port.shape or (), getattr(value, "shape", ()), strict=False):
+            known, owner = named.setdefault(str(name), (size, port.name))
+            if isinstance(name, str) and size != known:
+                return f"{_misfit(port, value)}, and `{owner}` makes {name} {known}"
+    return None
 
 
 def _array(port: Port, value: Any) -> Any:
@@ -55,13 +62,34 @@ def _array(port: Port, value: Any) -> Any:
             value = value.view(port.dtype)  # a .npz file keeps only the width of a bfloat16
         return np.asarray(value, value.dtype.newbyteorder("="), order="C")
     if hasattr(value, "__dlpack__"):
-        try:
-            return np.asarray(np.from_dlpack(value), order="C")
-        except (BufferError, RuntimeError):  # NumPy has neither its dtype nor its device
-            return tvm.runtime.from_dlpack(getattr(value, "contiguous", lambda: value)())
+        return _from_dlpack(value)
     if port.dtype is None and port.shape is None:
         return value
     raise TypeError(f"the input `{port.name}` must be an array, not {type(value).__name__}")
+
+
+def _from_dlpack(value: Any) -> Any:
+    """A NumPy array, or one of TVM's tensors if it is on another device."""
+    # torch exports no tensor that wants a gradient, and ignores a sign that is still to be applied.
+    for method in "detach", "resolve_neg", "contiguous":
+        value = getattr(value, method)() if hasattr(value, method) else value
+    try:
+        return np.asarray(np.from_dlpack(value), order="C")
+    except (BufferError, RuntimeError):  # NumPy has neither its dtype nor its device
+        tensor = tvm_ffi.from_dlpack(value)
+    if tensor.device != tvm.cpu():
+        return tvm.runtime.from_dlpack(value)
+    dtype, memory = (
+        np.dtype(str(tensor.dtype)),
+        ctypes.c_char * (tensor.numel() * tensor.dtype.itemsize),
+    )
+    return np.frombuffer(bytes(memory.from_address(tensor.data_ptr())), dtype).reshape(tensor.shape)
+
+
+def as_array(tensor: Any) -> Any:
+    """Anything with DLPack, as a NumPy array."""
+    found = _array(Port(""), tensor)
+    return found.numpy() if isinstance(found, tvm.runtime.Tensor) else found
 
 
 def placed(port: Port, value: Any, device: Any, shares: bool = False) -> Any:
@@ -70,7 +98,9 @@ def placed(port: Port, value: Any, device: Any, shares: bool = False) -> Any:
         return tuple(placed(port, _array(Port(port.name), x), device, shares) for x in value)
     if isinstance(value, tvm.runtime.Tensor):
         is_fit = value.device == device and value.data_ptr() % ALIGNMENT == 0
-        return value if shares and is_fit and _is_whole(value) else value.copyto(device)
+        if shares and is_fit and value.is_contiguous():  # kernels refuse an offset
+            return tvm.get_global_func("vm.builtin.ensure_zero_offset")(value)
+        return value.copyto(device)
     if not isinstance(value, np.ndarray):
         return value
     is_fit = device == tvm.cpu() and value.size > 0 and value.ctypes.data % ALIGNMENT == 0
@@ -78,7 +108,3 @@ def placed(port: Port, value: Any, device: Any, shares: bool = False) -> Any:
         data = tvm.runtime.from_dlpack(value.reshape(-1).view("uint8"))
         return data._create_view(value.shape, value.dtype.name)
     return tvm.runtime.tensor(value, device)
-
-
-def _is_whole(tensor: Any) -> bool:
-    return bool(tensor.is_contiguous() and not tensor.byte_offset)

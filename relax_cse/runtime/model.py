@@ -15,7 +15,7 @@ from relax_cse.analysis import constants
 from relax_cse.backend.description import Port
 from relax_cse.frontend.tensors.tensor import numpy_dtype
 from relax_cse.runtime import threads as pools
-from relax_cse.runtime.arguments import checked, placed
+from relax_cse.runtime.arguments import checked, disagreement, placed
 from relax_cse.runtime.library import Library, Source, opened
 from relax_cse.support.arguments import flag
 from relax_cse.support.errors import InputError, cause
@@ -57,10 +57,16 @@ class Model:
         """
         flag("numpy", numpy)
         shares = self._library.is_isolated
-        arguments = [placed(*each, self._device, shares) for each in checked(self.inputs, inputs)]
+        given = checked(self.inputs, inputs)
+        arguments = [placed(*each, self._device, shares) for each in given]
         if (process := os.getpid()) not in self._workers:
             self._workers.setdefault(process, _Worker(self._library, self._device, self._threads))
-        leaves = self._workers[process].call(arguments, self._state, numpy)
+        try:
+            leaves = self._workers[process].call(arguments, self._state, numpy)
+        except ValueError as error:
+            if (likely := disagreement(given)) is None:
+                raise
+            raise InputError(f"{likely}: {cause(error)}") from None
         if len(leaves) == len(self.outputs):
             return {port.name: value for port, (_, value) in zip(self.outputs, leaves, strict=True)}
         return dict(leaves)

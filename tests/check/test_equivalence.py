@@ -1,14 +1,17 @@
 import re
 import signal
+import sys
+import threading
 import time
 
 import numpy as np
 import pytest
 import tvm
+from tvm import relax
 
 import relax_cse
 from relax_cse import build, check_equivalent
-from relax_cse.check.inputs.generation import generate
+from relax_cse.check.inputs.generation import generate, probes
 from tests.backend.programs import arguments, expression, run
 from tests.support.script import module
 
@@ -29,7 +32,7 @@ def packed(function):
 def test_equal_modules_with_symbolic_shapes():
     result = compare("R.exp(a) + R.exp(a) + b", "R.exp(a) * R.const(2.0) + b", "n m", "m")
     assert result
-    assert str(result) == "equal: bit for bit, in 7 calls of `main`"
+    assert re.fullmatch(r"equal: bit for bit, in \d+ calls of `main`", str(result))
 
 
 def test_main_is_compared_though_it_has_no_symbol():
@@ -240,8 +243,8 @@ ZEROS = 'R.const([0.0] * 8, "float32")'
         (f"a + {ZEROS}", "R.maximum(a, a)", "8", 0, "different.* -0.0 after"),
         ("R.nn.softmax(R.sin(a))", "R.nn.softmax(R.cos(a))", "50000", 1e-4, "below the tolerance"),
         (
-            "R.strided_slice(a, [0], [9000], [9900])",
-            "R.strided_slice(-a, [0], [9000], [9900])",
+            "R.strided_slice(a, [0], [9000000], [9900000])",
+            "R.strided_slice(-a, [0], [9000000], [9900000])",
             "n",
             0,
             "was empty",
@@ -259,3 +262,59 @@ def test_what_proves_nothing_and_what_ordinary_values_miss(
         relax_cse.EliminateCommonSubexpr()(before) if second is None else expression(second, shape)
     )
     assert re.search(finding, str(check_equivalent(before, after, rtol=tolerance, atol=tolerance)))
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "types"),
+    [
+        ("R.exp(a) > R.abs(b)", "R.exp(a) >= R.abs(b)", ["8", "8"]),
+        ("a < b", "a <= b", ["1", "1"]),
+        ("a > R.const(0.3)", "a >= R.const(0.3)", ["3"]),
+        ("a > R.const(777)", "a > R.const(778)", ["4 int32"]),
+        ('a.astype("int16").astype("int32")', "R.maximum(a, a)", ["8 int32"]),
+        ('a.astype("float32").astype("int64")', "R.maximum(a, a)", ["2 int64"]),
+        ("R.sum(R.strided_slice(a, [0], [0], [32]))", "R.sum(a)", ["n"]),
+        ("R.sum(R.strided_slice(a, [1], [0], [5000]))", "R.sum(a)", ["n m"]),
+    ],
+)
+def test_inputs_reach_ties_constants_ends_and_bounds(before, after, types):
+    assert compare(before, after, *types).verdict == "different"
+
+
+def test_no_size_goes_beyond_a_table_that_is_read_unchecked():
+    mod = module("""
+        def main(x: R.Tensor((n,), "float32"), table: R.Tensor((64,), "float32")):
+            return R.take(table, R.arange(n)) + R.sum(R.strided_slice(x, [0], [0], [50000]))
+    """)
+    assert all(len(case.arguments[0]) <= 64 for _, case in probes([mod], ["main"], {}, 0, {}, True))
+
+
+def test_offloaded_functions_are_run_as_their_bodies_say():
+    def offloaded(code):
+        pattern = relax.dpl.is_op("relax.matmul")(relax.dpl.wildcard(), relax.dpl.wildcard())
+        mod = expression(code, "4 4", "4 4")
+        return relax.transform.FuseOpsByPattern([("other.matmul", pattern)], False, True)(mod)
+
+    before = expression("R.exp(R.matmul(a, b))", "4 4", "4 4")
+    assert "Codegen" in offloaded("R.exp(R.matmul(a, b))").script()
+    assert check_equivalent(offloaded("R.exp(R.matmul(a, b))"), before)
+    assert check_equivalent(before, offloaded("R.exp(R.matmul(b, a))")).verdict == "different"
+
+
+@pytest.mark.parametrize("compiler", [build, lambda mod: tvm.compile(mod, "llvm")])
+def test_a_check_beside_a_thread_that_builds_and_prints(compiler):
+    small, done = expression("R.exp(a)", "4"), threading.Event()
+    other = expression("R.nn.softmax(a)", "8 64")
+
+    def keep_building():
+        while not done.is_set():
+            print(compiler(other), file=sys.stderr)
+
+    (thread := threading.Thread(target=keep_building)).start()
+    try:
+        assert [check_equivalent(small, small, timeout=60).verdict for _ in range(4)] == [
+            "equal"
+        ] * 4
+    finally:
+        done.set()
+        thread.join()

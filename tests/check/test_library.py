@@ -6,12 +6,10 @@ import sys
 import numpy as np
 import onnx
 import pytest
-import tvm
 
 import relax_cse
 from relax_cse import check_library
-from relax_cse.check import outcomes
-from relax_cse.check.sources import leeway
+from relax_cse.check.compare import Tolerance, differing
 from relax_cse.frontend.onnx import reader  # noqa: F401  (registers the converters)
 from relax_cse.frontend.onnx.registry import CONVERTERS
 from relax_cse.frontend.tensors import arithmetic
@@ -162,8 +160,8 @@ def test_a_softmax_that_underflows_is_equal(factor):
 def test_only_values_near_underflow_may_be_flushed(largest, rest, differs):
     old = np.float32([largest, *[rest] * 15])
     new = np.float32([largest, *[0] * 15])
-    assert bool(outcomes.between(old, new, outcomes.Tolerance.given(None, None))) == differs
-    assert outcomes.between(old, new, outcomes.Tolerance())
+    assert differing(old, new, Tolerance.given(None, None)).any() == differs
+    assert differing(old, new, Tolerance()).any()
 
 
 def test_ties_are_no_difference_but_a_narrower_range_is():
@@ -179,14 +177,62 @@ def test_ties_are_no_difference_but_a_narrower_range_is():
     assert "at most 6" in str(found := check_library(top(99), narrow)) and not found
 
 
-@pytest.mark.parametrize(("error", "is_near"), [(1e-3, True), (1.0, False)])
-def test_zeros_are_nudged_only_to_explain_a_small_difference(error, is_near):
-    def steep(arguments, error=0.0):
-        function = lambda x: tvm.runtime.tensor(1 + np.sign(x.numpy()) + np.float32(error))  # noqa: E731
-        return outcomes.call(function, arguments)
+def verdict(source, other, inputs=None, **weights):
+    """Of the library of `other`, held to `source`. They are the bodies of one graph."""
+    library = built(source.partition("{")[0] + other, **weights)
+    onnx.save(model(source, **weights), "m.onnx")
+    return check_library("m.onnx", library, inputs).verdict
 
-    zeros = [np.zeros(8, "float32")]
-    tolerance = outcomes.Tolerance.given(None, None)
-    pair = steep(zeros), steep(zeros, 2 * error)
-    assert outcomes.difference(*pair, tolerance)
-    assert leeway.is_rounding(steep, zeros, *pair, tolerance, is_near) == is_near
+
+@pytest.mark.parametrize(("shift", "wanted"), [(2e-3, "equal"), (1.0, "different")])
+def test_zeros_are_nudged_only_to_explain_a_small_difference(shift, wanted):
+    source = "g (float[8] x) => (float[8] y) { s = Sign(x)  y = Add(s, one) }"
+    weights = {"one": np.float32(1), "more": np.float32(1 + shift)}
+    other, zeros = "{ s = Sign(x)  y = Add(s, more) }", {"x": np.zeros(8, "float32")}
+    assert (verdict(source, other, zeros, **weights) == "different") == (wanted == "different")
+
+
+def test_an_element_is_judged_by_its_own_scale_wherever_it_lies():
+    """Every fifth element is a score, and no row or column tells which."""
+    source = "g (float[250] x) => (float[250] y) { s = Sigmoid(x)  y = Mul(s, right) }"
+    right = np.tile(np.float32([1e5, 1e5, 1e5, 1e5, 1]), 50)
+    weights = {"right": right, "wrong": np.where(right == 1, np.float32(1.02), right)}
+    assert verdict(source, "{ s = Sigmoid(x)  y = Mul(s, wrong) }", **weights) == "different"
+
+
+@pytest.mark.parametrize(
+    ("source", "other", "wanted"),
+    [
+        (
+            "y = Softmax(x)",
+            "s = Softmax(x) t = ReduceSum(x) z = Sub(t, t) y = Add(s, z)",
+            "different",
+        ),
+        ("y = MaxPool<kernel_shape=[2]>(x)", "y = MaxPool<kernel_shape=[2]>(x)", "equal"),
+        ("m = IsNaN(x) w = Where(m, c, x) y = Relu(w)", "y = Relu(x)", "different"),
+        ("g = Greater(x, c) y = Where(g, x, d)", "g = Less(x, c) y = Where(g, d, x)", "different"),
+        ("y = Round(x)", "h = Add(x, d) y = Floor(h)", "different"),
+    ],
+)
+def test_nans_and_ties(source, other, wanted):
+    text = f"g (float[1,6,8] x) => (float[1,6,?] y) {{ {source} }}"
+    assert verdict(text, f"{{ {other} }}", c=np.float32(0.3), d=np.float32(0.5)) == wanted
+
+
+@pytest.mark.parametrize(("factor", "wanted"), [(1, "equal"), (1.03, "different")])
+def test_flipped_roundings_are_told_from_a_fault(factor, wanted):
+    """The inputs are integers, so only the weights have last bits to change."""
+    from onnxruntime.quantization import quantize_dynamic
+
+    layers = " ".join(
+        f"m{i} = MatMul(h{i}, w{i}) t{i} = Erf(m{i}) h{i + 1} = LayerNormalization(t{i}, one)"
+        for i in range(8)
+    )
+    text = f"""g (int64[4,64] i) => (float[4,64,128] y)
+        {{ h0 = Gather(table, i) {layers} y = Mul(h8, factor) }}"""
+    weights = {f"w{i}": floats(128, 128) / 11 for i in range(8)}
+    weights |= {"one": np.ones(128, "float32"), "table": floats(1000, 128)}
+    for name, own in ("other.onnx", factor), ("m.onnx", 1):
+        quantize_dynamic(model(text, factor=np.float32(own), **weights), name)
+    library = relax_cse.build(relax_cse.load("other.onnx"))
+    assert check_library("m.onnx", library).verdict == wanted

@@ -1,7 +1,12 @@
 import json
 import pathlib
+import runpy
 
 import pytest
+import tvm
+from tvm import relax
+
+import relax_cse
 
 MODEL = """
 @R.function
@@ -61,3 +66,26 @@ def test_a_script_runs_once_though_it_needs_repairs(run):
     start = 'open("runs", "a").write("x")\n'
     pathlib.Path("own.py").write_text(start + MODEL.replace("+ x", '+ R.const("-inf", "float32")'))
     assert run("optimize", "own.py").status == 0 and pathlib.Path("runs").read_text() == "x"
+
+
+def test_a_users_sequential_is_bisected_to_a_pass_and_then_to_a_rewrite():
+    mod, rules = relax_cse.load("model.py"), [runpy.run_path("rules.py")["even_sine"]]
+
+    @tvm.transform.module_pass(opt_level=0, name="Careless")
+    def careless(given, _):
+        return relax_cse.load(saved(given.script().replace("R.sin", "R.cos")))
+
+    def saved(text):
+        pathlib.Path("changed.py").write_text(text)
+        return "changed.py"
+
+    def pipeline(middle):
+        first = tvm.transform.Sequential([relax.transform.CanonicalizeBindings(), middle])
+        return tvm.transform.Sequential([first, relax.transform.LegalizeOps()])
+
+    assert relax_cse.bisect(mod, pipeline(relax_cse.Optimize())) is None
+    theirs = relax_cse.bisect(mod, pipeline=pipeline(careless))
+    assert (theirs.position, theirs.pass_name, theirs.decision) == (1, "Careless", None)
+    assert "R.cos" in str(theirs)
+    ours = relax_cse.bisect(mod, pipeline(relax_cse.Optimize(rules=rules)))
+    assert (ours.position, ours.decision.rule) == (1, "even_sine")

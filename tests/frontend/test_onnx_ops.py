@@ -10,6 +10,8 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 import relax_cse
+from relax_cse.frontend.onnx import reader  # noqa: F401  (registers the converters)
+from relax_cse.frontend.onnx.registry import CONVERTERS
 from relax_cse.support.isolation import ChildError, isolated
 from tests.frontend.onnx_cases import CASES, FINITE
 from tests.frontend.test_onnx import model

@@ -147,3 +147,31 @@ def test_bad_files(library, tmp_path):
         path.write_bytes(data)
         with pytest.raises(ValueError, match=f"bad.so is {message}"):
             Model(path)
+
+
+def test_tensors_as_users_hold_them():
+    torch = pytest.importorskip("torch")
+    runner = Model(relax_cse.build(expression('a + b.astype("float32")', "3 4", "3 4 bfloat16")))
+    whole = torch.arange(40.0, requires_grad=True)
+    a, b = whole[1:13].view(3, 4), whole.bfloat16()[3:27:2].view(4, 3).T
+    for second in b, whole.bfloat16()[3:15].view(3, 4):
+        (found,) = runner.run({"a": a, "b": second}).values()
+        np.testing.assert_array_equal(found, (a + second).detach().numpy())
+
+
+def test_namesakes_stay_apart():
+    sizes = [tvm.ir.Var("n", "int64") for _ in range(2)]
+    params = [tvm.relax.Var("x", tvm.relax.TensorType([size], "float32")) for size in sizes]
+    builder = tvm.relax.BlockBuilder()
+    with builder.function("main", params):
+        builder.emit_func_output(tvm.relax.op.concat(params))
+    runner = Model(relax_cse.build(builder.get()))
+    assert runner.inputs == (("x", "float32", ("n",)), ("x_1", "float32", ("n_1",)))
+    x, y = floats(2), floats(3)
+    np.testing.assert_array_equal(runner.run({"x": x, "x_1": y})["output"], [*x, *y])
+
+
+def test_axes_of_one_label_may_differ_where_the_ops_allow(library):
+    x, scale = floats(3, 512), floats(1, 1)
+    found = Model(library).run({"x": x, "scale": scale})
+    np.testing.assert_allclose(found["y"], np.tanh(x) * scale, atol=1e-5)

@@ -9,6 +9,9 @@ import tvm
 from tvm import relax
 
 import relax_cse
+from relax_cse.check import outcomes
+from relax_cse.check.compare import Tolerance, Words, compare, in_words
+from relax_cse.check.outcomes import Outcome
 from relax_cse.support.isolation import ChildError, isolated
 
 RIGHT, REFUSED, WRONG, CRASHED = "right", "refused", "wrong", "crashed"
@@ -33,18 +36,9 @@ def runner(mod, **options):
 
 
 def difference(found, wanted, rtol, atol):
-    if len(found) != len(wanted):
-        return f"{len(found)} outputs, not {len(wanted)}"
-    for index, (got, want) in enumerate(zip(found, map(np.asarray, wanted), strict=True)):
-        if (got.dtype, got.shape) != (want.dtype, want.shape):
-            return f"output {index} is {got.dtype}{got.shape}, not {want.dtype}{want.shape}"
-        if want.dtype.kind in "biu":
-            is_close = got == want
-        else:
-            is_close = np.isclose(got.astype("float64"), want.astype("float64"), rtol, atol, True)
-        if not np.all(is_close):
-            return f"output {index} has {got[~is_close][:3]}, not {want[~is_close][:3]}"
-    return None
+    old, new = (Outcome(outcomes.leaves([*map(np.asarray, x)]), {}) for x in (wanted, found))
+    words = Words("the source", "ours", "in the source", "in ours")
+    return next((in_words(x, words) for x in compare(old, new, Tolerance(rtol, atol))), None)
 
 
 def judge_file(path, calls, rtol, atol):

@@ -7,7 +7,7 @@ import tvm
 from tvm import relax, tirx
 
 from relax_cse.analysis.kernels import kernel_may_trap
-from relax_cse.analysis.types import is_integer_tensor
+from relax_cse.analysis.types import dtype_of, extents, is_integer_tensor
 from relax_cse.backend.schedule.stages import is_regular
 from relax_cse.ir import ffi
 from relax_cse.ir.ffi import collect, handle, op_name
@@ -24,12 +24,21 @@ class Route(NamedTuple):
 
 
 Use = tuple[Any, Route]  # the extent that is indexed, or None where it is unknown
+_RANGE = 0  # in the place of a parameter's handle, for what comes from `arange`
 
 
-def indexed_extents(mod: tvm.IRModule, function: relax.Function) -> dict[int, list[Use]]:
-    """By a parameter's handle, the axes that values made from it may index."""
+class Uses(NamedTuple):
+    indexed: dict[int, list[Use]]  # by a parameter's handle, the axes that it may index
+    counts: set[int]  # the parameters that may become a size or a number of steps
+    longest: int  # the largest size that a range of indices may have, if no check guards them
+
+
+def uses_of(mod: tvm.IRModule, function: relax.Function) -> Uses:
     uses: dict[int, list[Use]] = {handle(param): [] for param in function.params}
     routes = {key: {key: Route()} for key in uses}
+    carried = {key: {key} for key in uses}  # the parameters whose magnitudes a variable follows
+    counts: set[int] = set()
+    limits_of_ranges: list[Any] = []
 
     def behind(expr: Any, pick: Any = max) -> dict[int, Route]:
         found: dict[int, Route] = {}
@@ -42,6 +51,8 @@ def indexed_extents(mod: tvm.IRModule, function: relax.Function) -> dict[int, li
 
     for binding in all_bindings(function):
         value = binding.value
+        sources = set[int]().union(*(carried.get(var, ()) for var in ffi.variables(value)))
+        carried[handle(binding.var)] = set() if dtype_of(value.ty) == "bool" else sources
         if not isinstance(value, relax.Call):
             routes[handle(binding.var)] = behind(value)
             continue
@@ -50,12 +61,33 @@ def indexed_extents(mod: tvm.IRModule, function: relax.Function) -> dict[int, li
         routes[handle(binding.var)] = {key: _through(value, each) for key, each in before.items()}
         indices, limits = _site(mod, value)
         reaching = behind(indices) if limits else {}
+        if op_name(value) == "relax.arange":
+            routes[handle(binding.var)][_RANGE] = Route()
+        if _reads_unchecked(value):
+            limits_of_ranges += limits * (_RANGE in reaching) or _sliced_extents(value)
+        if not isinstance(value.ty, relax.TensorType) or extents(value.ty) is None:
+            counts |= sources
         if _calls_function(mod, value):  # which may pass any argument to any site
+            counts |= {*before}
             limits = [*_all_extents(mod)]
             reaching = {key: each._replace(is_exact=False) for key, each in before.items()}
         for key, route in reaching.items():
-            uses[key] += [(limit, route) for limit in limits]
-    return uses
+            uses.get(key, []).extend((limit, route) for limit in limits)
+    fixed = (each.value for each in limits_of_ranges if isinstance(each, tirx.IntImm))
+    return Uses(uses, counts, min(fixed, default=1 << 62))
+
+
+def _reads_unchecked(call: relax.Call) -> bool:
+    if op_name(call) == "relax.strided_slice":
+        return bool(call.attrs.assume_inbound and ffi.variables([*call.args][1:]))
+    is_guarded = getattr(call.attrs, "mode", None) in ("clip", "wrap")
+    return facts_of(op_name(call)).indexes and not is_guarded
+
+
+def _sliced_extents(call: relax.Call) -> list[Any]:
+    if op_name(call) != "relax.strided_slice" or not (shape := extents(call.args[0].ty)):
+        return []
+    return [shape[int(axis)] for axis in call.args[1].fields]
 
 
 def _through(call: relax.Call, route: Route) -> Route:
@@ -116,12 +148,12 @@ def _in_kernel(kernel: tirx.PrimFunc) -> list[Any]:
         return []
     if is_regular(kernel) and not collect(kernel.body, tirx.Let):
         named = {*(handle(bind.var) for bind in collect(kernel.body, tirx.Bind))}
-        extents = [
+        found = [
             extent
             for load in collect(kernel.body, tvm.ir.TensorLoad)
             for index, extent in zip(load.indices, load.source.shape, strict=True)
             if collect(index, tvm.ir.TensorLoad) or ffi.variables(index) & named
         ]
     else:
-        extents = [extent for param in kernel.params for extent in getattr(param.ty, "shape", ())]
-    return [extent if isinstance(extent, tirx.IntImm) else None for extent in extents]
+        found = [extent for param in kernel.params for extent in getattr(param.ty, "shape", ())]
+    return [extent if isinstance(extent, tirx.IntImm) else None for extent in found]

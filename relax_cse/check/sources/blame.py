@@ -9,8 +9,11 @@ from tvm import relax
 
 from relax_cse.backend.build import build
 from relax_cse.check import outcomes
-from relax_cse.check.outcomes import Tolerance
-from relax_cse.check.sources.references import Reference
+from relax_cse.check.compare import Tolerance, compare
+from relax_cse.check.excuses import Excuses
+from relax_cse.check.inputs.generation import Case
+from relax_cse.check.outcomes import Outcome
+from relax_cse.check.sides import Subject
 from relax_cse.frontend import loading, signature
 from relax_cse.frontend.loading import File
 from relax_cse.runtime.library import Library
@@ -20,13 +23,19 @@ def first_to_part(
     file: File,
     library: Library,
     device: Any,
-    source: Reference,
+    source: Subject,
     arguments: Sequence[Any],
     tolerance: Tolerance,
 ) -> str:
     """A sentence. The file is imported again, with the value of every node as an output."""
-    assert source.trace is not None
     wanted = source.trace(arguments)
+
+    def agree(old: Any, new: Any) -> bool:
+        """With no further runs to go by, an element has the scale of those around it."""
+        first, second = (Outcome(outcomes.leaves(each), {}) for each in (old, new))
+        excuses = Excuses(Case(()), tolerance, lambda _: first)
+        return not excuses.beyond_scale(compare(first, second, tolerance))
+
     shapes = {port.name: np.shape(x) for port, x in zip(library.inputs, arguments, strict=True)}
     with signature.every_value() as places:
         mod = loading.read(file, shapes, is_strict=False)
@@ -38,16 +47,16 @@ def first_to_part(
 
     ours, again = values(), values()
     # A random draw always parts from the source's, but the outputs were found not to depend on it.
-    steady = {name for name in ours if not outcomes.between(ours[name], again[name], tolerance)}
+    steady = {name for name in ours if agree(ours[name], again[name])}
     shared = [name for name in places if name in wanted and name in steady]
     for name in shared:
-        if outcomes.between(wanted[name], ours[name], tolerance):
+        if not agree(wanted[name], ours[name]):
             return f"The first value to part from the source is that of {places[name]}"
     seen = _seen_in(library, device, arguments)
 
     def is_seen(name: str) -> bool:
         alike = seen.get((wanted[name].size, wanted[name].dtype), ())
-        return any(not outcomes.between(wanted[name].ravel(), x, tolerance) for x in alike)
+        return any(agree(wanted[name].ravel(), x) for x in alike)
 
     # Fused values never reach memory, so the fault lies somewhere after the last that does.
     last = max((index for index, name in enumerate(shared) if is_seen(name)), default=-1)

@@ -19,6 +19,7 @@ from relax_cse.frontend.tensors import sizes
 from relax_cse.frontend.tensors.sizes import Atom, Dim, Size
 from relax_cse.ir import ffi
 from relax_cse.ir.ffi import handle, op_name
+from relax_cse.ir.program import STATED_LIMIT
 from relax_cse.support.errors import Impossible, Refusal
 
 INT64 = tvm.ir.PrimType("int64")
@@ -215,8 +216,11 @@ class Builder:
         call = self.tvm.normalize(relax.Call(self.tvm.add_func(kernel, "assign"), [value, target]))
         self._epilogue.append(relax.VarBinding(relax.Var(self.identifier("done"), call.ty), call))
 
-    def require(self, condition: Dim, message: str) -> None:
-        """Refuse the model if `condition` is false. If that cannot be told, the library checks."""
+    def require(self, condition: Dim, message: str, is_stated: bool = False) -> None:
+        """Refuse the model if `condition` is false. If that cannot be told, the library checks.
+
+        One that `is_stated` is a limit of the file's, and not a need of an op.
+        """
         if condition == 0:
             raise Impossible(message)
         if condition == 1 or (key := ("required", condition)) in self.scope.values:
@@ -224,7 +228,8 @@ class Builder:
         self.scope.values[key] = True
         self.conditions[condition] = self.scope is self._top
         text = f"{self.place}: {message}" if self.place else message
-        check = self.tvm.add_func(_checker(text), "check")
+        kernel = _checker(text).with_attr(STATED_LIMIT, text) if is_stated else _checker(text)
+        check = self.tvm.add_func(kernel, "check")
         self._append(relax.Call(check, [self._inline(condition)]), condition)
         sizes.assume(condition)
 

@@ -70,7 +70,9 @@ def _imported(
         _check_guards(saved, given)
         for text in assumed:
             holds = formula(text, importer.symbols.get, has_floats=True)
-            current().require(holds, f"torch has decomposed the model only for sizes with {text}")
+            current().require(
+                holds, f"torch has decomposed the model only for sizes with {text}", is_stated=True
+            )
         initial = {name: _weight(program, name) for name in updated(program)}
         state = {name: signature.parameter(name, x.shape, x.dtype) for name, x in initial.items()}
         pending, specs = iter(given), program.graph_signature
@@ -196,10 +198,10 @@ def _check_ranges(program: Any, examples: Mapping[str, Any], known: Mapping[str,
             start = f"{places[text]} was exported for sizes of"
             if ends.lower > symbol.subs(dict.fromkeys(symbol.free_symbols, TRACED_FROM)):
                 holds = sizes.less_equal(int(ends.lower), known[text])
-                current().require(holds, f"{start} at least {ends.lower}")
+                current().require(holds, f"{start} at least {ends.lower}", is_stated=True)
             if ends.upper < sizes.LARGEST:
                 holds = sizes.less_equal(known[text], int(ends.upper))
-                current().require(holds, f"{start} at most {ends.upper}")
+                current().require(holds, f"{start} at most {ends.upper}", is_stated=True)
 
 
 def _check_guards(saved: archive.Archive, given: list[Any]) -> None:
@@ -220,7 +222,9 @@ def _check_guards(saved: archive.Archive, given: list[Any]) -> None:
         if not re.search(r"\.(stride|storage_offset)\(", guard):  # inputs are always contiguous
             plain = re.sub(r"L\['(\w+)'\]", r"\1", guard).replace(".size()", ".shape")
             holds = formula(guard, named, has_floats=True)
-            current().require(holds, f"the model was exported only for inputs with {plain}")
+            current().require(
+                holds, f"the model was exported only for inputs with {plain}", is_stated=True
+            )
 
 
 def _stored(program: Any, spec: Any, state: Mapping[str, Tensor]) -> Any:

@@ -21,6 +21,8 @@ Converter = TypeVar("Converter", bound=Callable[..., Any])
 
 CONVERTERS: dict[str, Callable[..., Any]] = {}
 RECURRENT = ("rnn_tanh.input", "rnn_relu.input", "gru.input", "lstm.input")
+# These leave the order of equal elements open.
+UNSTABLE = ("argsort", "kthvalue", "median", "msort", "sort", "topk")
 
 
 def converts(names: str) -> Callable[[Converter], Converter]:
