@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from relax_cse.check import outcomes
-from relax_cse.check.inputs.generation import Case
+from relax_cse.check.inputs.values import Case
 from relax_cse.check.outcomes import Opaque, Outcome
 from relax_cse.support.isolation import describe
 

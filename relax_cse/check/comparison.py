@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from relax_cse.check.compare import Tolerance
-from relax_cse.check.inputs.generation import Case, Plan
+from relax_cse.check.inputs.generation import Plan
+from relax_cse.check.inputs.values import Case
 from relax_cse.check.outcomes import Outcome
 
 

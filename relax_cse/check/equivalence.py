@@ -15,8 +15,9 @@ from relax_cse.check import chains, evidence
 from relax_cse.check.chains import Chain
 from relax_cse.check.compare import Tolerance, compare, in_words
 from relax_cse.check.comparison import Comparison, finding, summary
-from relax_cse.check.inputs.generation import UnknownTypeError, generate, plans, probes
+from relax_cse.check.inputs.generation import generate, plans, probes
 from relax_cse.check.inputs.given import Inputs, check_numbers, check_sizes, given_cases
+from relax_cse.check.inputs.values import UnknownTypeError
 from relax_cse.check.sides import Side, Subject
 from relax_cse.check.trials import Trials
 from relax_cse.ir.ffi import collect, handle

@@ -8,7 +8,7 @@ import numpy as np
 
 from relax_cse.check import jitter
 from relax_cse.check.compare import Difference, Kind, Tolerance, are_alike, differing
-from relax_cse.check.inputs.generation import Case
+from relax_cse.check.inputs.values import Case
 from relax_cse.check.jitter import Jitter
 from relax_cse.check.outcomes import Outcome, is_float
 

@@ -16,8 +16,9 @@ from relax_cse.check import outcomes
 from relax_cse.check.compare import Difference, Kind, Tolerance, Words, in_words
 from relax_cse.check.comparison import Comparison
 from relax_cse.check.excuses import Excuses
-from relax_cse.check.inputs.generation import Case, UnknownTypeError, plans, probes
+from relax_cse.check.inputs.generation import plans, probes
 from relax_cse.check.inputs.given import check_numbers, initial_state
+from relax_cse.check.inputs.values import Case, UnknownTypeError
 from relax_cse.check.jitter import Jitter
 from relax_cse.check.outcomes import Outcome, Path
 from relax_cse.check.sides import Side, Subject

@@ -9,7 +9,8 @@ from relax_cse.check import evidence
 from relax_cse.check.compare import Difference, Tolerance, Words, compare, in_words
 from relax_cse.check.comparison import Comparison, finding, summary
 from relax_cse.check.excuses import Excuses
-from relax_cse.check.inputs.generation import Case, Plan, is_enough
+from relax_cse.check.inputs.generation import Plan, is_enough
+from relax_cse.check.inputs.values import Case
 from relax_cse.check.jitter import Jitter
 from relax_cse.check.outcomes import Outcome
 from relax_cse.check.sides import Failure, Side

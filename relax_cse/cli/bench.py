@@ -7,7 +7,8 @@ import tvm
 
 from relax_cse.backend import description, targets
 from relax_cse.check import timing
-from relax_cse.check.inputs.generation import UnknownTypeError, generate
+from relax_cse.check.inputs.generation import generate
+from relax_cse.check.inputs.values import UnknownTypeError
 from relax_cse.cli.errors import InputError
 from relax_cse.cli.render.terminal import Terminal
 from relax_cse.runtime.arguments import checked

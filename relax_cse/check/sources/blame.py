@@ -11,7 +11,7 @@ from relax_cse.backend.build import build
 from relax_cse.check import outcomes
 from relax_cse.check.compare import Tolerance, compare
 from relax_cse.check.excuses import Excuses
-from relax_cse.check.inputs.generation import Case
+from relax_cse.check.inputs.values import Case
 from relax_cse.check.outcomes import Outcome
 from relax_cse.check.sides import Subject
 from relax_cse.frontend import loading, signature
