@@ -57,8 +57,8 @@ def generate(
     """The usual trials. If `is_finite`, those with NaNs and infinities are left out."""
     maker = _Maker(mod, name, seed)
     for trial, first in enumerate(FIRST_SIZES[: NANS if is_finite else None]):
-        alike = alike(maker.function, larger[trial % 2], 2 + trial % 2) if larger else {}
-        generator = maker.generator(trial, first, {**alike, **sizes})
+        larger_sizes = alike(maker.function, larger[trial % 2], 2 + trial % 2) if larger else {}
+        generator = maker.generator(trial, first, {**larger_sizes, **sizes})
         values = maker.values(generator)
         if trial >= NANS and generator.is_defined:
             return
