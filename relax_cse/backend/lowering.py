@@ -36,10 +36,13 @@ from relax_cse.rewrite.recipe import Recipe
 from relax_cse.rewrite.rewriter import Options
 from relax_cse.rewrite.rule import Rule
 from relax_cse.rules import normalisation, weights
+from relax_cse.rules.sinking import cancel_every_reshape
+from relax_cse.rules.slicing import take_as_slice
 from relax_cse.support.isolation import ChildError, isolated
 from relax_cse.support.tvm_lock import building
 
 _TIMEOUT = 3600.0
+_OWN_GAINS = take_as_slice, cancel_every_reshape  # these would hinder another pipeline
 # Of the rules that need `fast_math`, those that round otherwise but assume nothing of the values.
 _LAST_BITS = [*normalisation.LAYER_NORM, *normalisation.RMS_NORM, *weights.RULES, merge_matmuls]
 
@@ -59,7 +62,9 @@ class Lowering:
         self._target, self.schedule = target, schedule
         self._generates = schedule and generate and target.kind.name == "llvm"
         self._is_ours = type(optimize) is bool  # a user's pass is given the module as it came
-        self._optimize = Optimize(fast_math=fast_math) if optimize is True else optimize
+        self._optimize = (
+            Optimize(fast_math=fast_math, rules=_OWN_GAINS) if optimize is True else optimize
+        )
         self._prepares = optimize is not False
         self.unscheduled = tvm.IRModule()
         self.before_generating: tvm.IRModule | None = None  # to start again from, if that fails

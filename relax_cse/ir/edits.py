@@ -39,6 +39,7 @@ class Edits:
         self.inserted: dict[Node, list[Node]] = {}  # new nodes, by the binding that they precede
         self.dropped: set[Node] = set()
         self.promoted: dict[Node, str] = {}  # block-local variables to output, and by what name
+        self.demoted: set[Node] = set()  # outputs of a block that only the block uses
         self.hoisted: dict[Node, Node] = {}  # bindings, and the `if` that each moves ahead of
         self.symbols: dict[int, Any] = {}  # by handle, the symbol to name in its place
         self.signature: tuple[list[Any], Any] | None = None  # new parameters and result type
@@ -49,7 +50,7 @@ class Edits:
 
     def nodes(self) -> set[Node]:
         changed = self.replacements, self.rewrites, self.values
-        return self.dropped.union(*changed, self.promoted, self.hoisted)
+        return self.dropped.union(*changed, self.promoted, self.demoted, self.hoisted)
 
     def in_order(self, start: int = 0) -> list[Node]:
         """The nodes from position `start` on, and the new ones among them."""

@@ -108,6 +108,17 @@ class Program:
             return Callee(name, function=self.graphs[name].root)
         return Callee(name, kernel=target if type(target) is tvm.tirx.PrimFunc else None)
 
+    def is_offloaded(self, name: str | None) -> bool:
+        """Whether `RunCodegen` has compiled a group of ops to the function of this name.
+
+        The compiled code that a module carries may also be a user's own, which could do anything.
+        All that tells the two apart is the prefix that TVM gives to the groups that it forms.
+        """
+        if name is None or not name.startswith("fused_"):
+            return False
+        compiled = self.mod.get_attr("external_mods") or ()
+        return any(each.implements_function(name, True) for each in compiled)
+
     def with_functions(
         self, functions: dict[tvm.ir.GlobalVar, Any], without: Collection[str] = ()
     ) -> tvm.IRModule:

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import tvm
 import tvm_ffi
 from tvm import relax
 
@@ -36,6 +37,7 @@ class _Writer:
         self._retyped: dict[Node, Any] = {}  # the new variables of those that need one
         self._in_types = dict(edits.symbols)  # what types and scalars name instead, by handle
         self._substituted: Known[Any] = {}  # a variable is replaced before any type names it
+        self._has_formulas = not all(isinstance(x, relax.Var) for x in edits.symbols.values())
         self._touched: set[Scope] = set()  # the bodies that have a rebuilt node
         self._changed: set[Node] = set()  # nodes whose users may need rebuilding
         self._ahead: dict[Node, list[_Run]] = {}  # what is hoisted or spliced ahead of a binding
@@ -199,12 +201,14 @@ class _Writer:
         )
 
     def _variable(self, node: Node, ty: Any = None) -> Any:
-        """The variable of `node`, made anew if it is promoted or its type has changed."""
+        """The variable of `node`, made anew if its class or its type has changed."""
         var = node.var
         if ty is None:
             ty = self._substitute(var.ty)
         if node in self._edits.promoted:
             var = relax.Var(self._edits.promoted[node], ty, var.span)
+        elif node in self._edits.demoted:
+            var = relax.DataflowVar(var.name, ty, var.span)
         elif not ty.same_as(var.ty):
             var = type(var)(var.name, ty, var.span)
         else:
@@ -227,7 +231,20 @@ class _Writer:
         if not self._names_replaced(part):
             return part
         new = self._in_types
-        return tvm_ffi.structural_mutate(part, (relax.Var, lambda v, _: new.get(handle(v), v)))
+        part = tvm_ffi.structural_mutate(part, (relax.Var, lambda v, _: new.get(handle(v), v)))
+        return _simplified(part) if self._has_formulas else part
 
     def _typed(self, new: Any, old: Any) -> Any:
         return ffi.typed(new, self._substitute(old.ty))
+
+
+def _simplified(part: Any) -> Any:
+    """TVM takes a size for fixed only if it is a number, and not such as `4 * 2`."""
+    simplify = tvm.sym.Analyzer().simplify
+    if isinstance(part, tvm.ir.Expr) and type(part.ty) is tvm.ir.PrimType:
+        return simplify(part) if str(part.ty.dtype) == "int64" else part
+    if type(part) is relax.ShapeType and part.values is not None:
+        return relax.ShapeType([*map(simplify, part.values)])
+    return tvm_ffi.structural_mutate(
+        part, (relax.ShapeExpr, lambda shape, _: relax.ShapeExpr([*map(simplify, shape.values)]))
+    )

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
+from relax_cse.ops.names import check_callee
 from relax_cse.ops.reasons import Reason
 from relax_cse.ops.schema import Axes as Axes
 from relax_cse.ops.schema import Convention as Convention
@@ -11,6 +12,7 @@ from relax_cse.ops.schema import Facts as Facts
 from relax_cse.ops.schema import Work as Work
 from relax_cse.ops.table import BUILT_IN
 from relax_cse.ops.table import CONVENTIONS as CONVENTIONS
+from relax_cse.ops.table import OFFLOADED as OFFLOADED
 
 T = TypeVar("T")
 
@@ -44,6 +46,7 @@ def declare(
     writes: Iterable[int] = (),
     aliases: Iterable[int] = (),
     commutative: bool = False,
+    writes_inside: Iterable[int] = (),
 ) -> None:
     """Describe an op or a packed function, for every later run of a pass in this process.
 
@@ -59,9 +62,15 @@ def declare(
         aliases: The arguments whose storage the result may share.
         commutative: Whether swapping its two arguments keeps every bit of the result. This
             is used for ops, and for functions called by `call_pure_packed`.
+        writes_inside: The arguments that are objects, such as caches, whose insides it changes.
+            Unlike `writes`, that leaves alone the tensors that the host passes in.
+
+    Raises:
+        ValueError: `name` starts with "relax.", and there is no such op.
     """
     if not isinstance(name, str) or not name:
         raise TypeError(f"name must be that of an op or a packed function, not {name!r}")
+    check_callee(name)
     for label, flag in ("deterministic", deterministic), ("commutative", commutative):
         if not isinstance(flag, bool):
             raise TypeError(f"{label} must be True or False, not {flag!r}")
@@ -72,7 +81,7 @@ def declare(
         writes=_positions("writes", writes),
         aliases=_positions("aliases", aliases),
         kills=False,
-        appends=False,
+        writes_inside=_positions("writes_inside", writes_inside),
         mirror=name if commutative else None,
         mirror_needs_integers=False,
     )

@@ -38,6 +38,8 @@ class Reason(enum.Enum):
     # The rewrite would be right, but no gain.
     OUTPUT = "output"
     CHEAP = "cheap"
+    ABSORBED = "absorbed"
+    MEMORY = "memory"
     TOO_LARGE = "too_large"
 
     # A constant expression has no value that could be stored.

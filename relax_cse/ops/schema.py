@@ -43,7 +43,7 @@ class Facts:
     aliases: tuple[int, ...] = ()  # the result may share storage with these
     has_state: bool = False  # it may change state of its own, and return a part of it
     kills: bool = False  # the write also ends the variable's life, even that of a shape
-    appends: bool = False  # the write leaves alone all that earlier views of a cache can show
+    writes_inside: tuple[int, ...] = ()  # objects, whose insides no tensor from the host can show
     mirror: str | None = None  # gives the same result with the two operands swapped
     mirror_needs_integers: bool = False
 
@@ -70,6 +70,7 @@ class Facts:
 
     # What lowering makes of it.
     work: Work = Work.OTHER
+    is_costly: bool = False  # for each element, it takes far longer than a copy
     is_contraction: bool = False  # a matmul or a convolution, which takes an epilogue
     sums: bool = False  # many terms, so narrow floats need a wider type to add up in
     sorts: bool = False  # its operand, in a library that knows only some dtypes

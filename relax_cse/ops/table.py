@@ -133,6 +133,12 @@ _mark(
     "argmax argmin collapse_sum_like collapse_sum_to max mean min prod std sum variance",
     work=Work.REDUCE,
 )
+_mark(
+    "relax.",
+    """acos acosh asin asinh atan atan2 atanh cos cosh erf exp log log_add_exp power sigmoid sin
+    sinh tan tanh nn.gelu nn.gelu_tanh nn.selu nn.silu nn.softplus""",
+    is_costly=True,
+)
 _mark("relax.", "matmul nn.conv1d nn.conv2d nn.conv3d", is_contraction=True)
 _mark(
     "relax.",
@@ -203,9 +209,13 @@ _add("relax.", "print assert_op", Facts(Reason.IMPURE))
 _add("relax.", "nn.dropout", Facts(Reason.RANDOM, may_only_copy=True))
 _add("relax.grad.", "start_checkpoint end_checkpoint", Facts(Reason.CHECKPOINT, aliases=(0,)))
 _add(
-    "relax.",
-    """ccl.allgather ccl.allreduce ccl.broadcast_from_worker0 ccl.scatter_from_worker0
-    dist.redistribute dist.redistribute_replica_to_shard""",
+    "relax.ccl.",
+    "allgather allreduce broadcast_from_worker0 scatter_from_worker0",
+    Facts(Reason.COLLECTIVE),
+)
+_add(
+    "relax.dist.",
+    "redistribute redistribute_replica_to_shard",
     Facts(Reason.COLLECTIVE, aliases=(0,)),
 )
 _add(
@@ -237,11 +247,87 @@ _add("vm.builtin.", "alloc_shape_heap", Facts(Reason.ALLOCATES))
 _add("vm.builtin.", "make_prim_value make_shape", _PLAIN)
 _add("vm.builtin.", "match_prim_value match_shape", Facts(writes=(1,)))
 
-_KV = "vm.builtin.attention_kv_cache_"
-_add(_KV, "create", Facts(Reason.ALLOCATES))
+_add(
+    "vm.builtin.",
+    "multinomial_from_uniform sample_top_p_from_logits sample_top_p_from_prob",
+    _PLAIN,
+)
+_add(
+    "vm.builtin.apply_",
+    "presence_and_frequency_penalty repetition_penalty softmax_with_temperature",
+    Facts(writes=(0,)),
+)
+
+# Caches and recurrent state. Each function takes the object first, and any results last.
+_KV, _RNN = "vm.builtin.attention_kv_cache_", "vm.builtin.rnn_state_"
+_READS_STATE = Facts(Reason.STATEFUL)
+_UPDATES_STATE = Facts(Reason.STATEFUL, writes_inside=(0,))
+_add(
+    "vm.builtin.",
+    "attention_kv_cache_create paged_attention_kv_cache_create rnn_state_create",
+    Facts(Reason.ALLOCATES),
+)
 _add(_KV, "view get_query_positions", Facts(Reason.STATEFUL, aliases=(0,)))
-_add(_KV, "append append_mla_kv", Facts(writes=(0,), aliases=(0,), appends=True))
+_add(_KV, "append append_mla_kv", Facts(writes_inside=(0,), aliases=(0,)))
+# After these, rows of a plain cache that an earlier view shows are written again.
 _add(_KV, "update window_override window_override_with_sinks", Facts(writes=(0,), aliases=(0,)))
+_add(_KV, "array_clear array_popn", Facts(writes=(0,)))
+_add(
+    "vm.builtin.",
+    """kv_state_add_sequence kv_state_begin_forward kv_state_clear kv_state_end_forward
+    kv_state_fork_sequence kv_state_popn kv_state_remove_sequence kv_cache_disagg_mark_send
+    kv_cache_disagg_prepare_recv""",
+    _UPDATES_STATE,
+)
+_add(
+    _KV,
+    """commit_accepted_token_tree_nodes enable_sliding_window_for_seq finish_import
+    import_page_group prepare_import""",
+    _UPDATES_STATE,
+)
+_add(
+    _KV,
+    """empty get_checkpoint_metadata get_layout_hash get_num_available_pages get_sequence_length
+    get_total_sequence_length""",
+    _READS_STATE,
+)
+_add(
+    _KV, "attention_with_fused_qkv attention_with_shared_kv", replace(_UPDATES_STATE, writes=(-1,))
+)
+_add(_KV, "cross_attention self_attention", replace(_UPDATES_STATE, writes=(-2, -1)))
+_add(_KV, "debug_get_kv", replace(_READS_STATE, writes=(-2, -1)))
+_add(_KV, "debug_get_kv_mla export_page_group", replace(_READS_STATE, writes=(-1,)))
+_add(_KV, "merge_attn_output_inplace", Facts(writes=(1, 2), aliases=(1, 2)))
+_add(_RNN, "debug_get", _READS_STATE)
+_add(_RNN, "get", replace(_READS_STATE, writes=(-1,)))
+_add(_RNN, "set", Facts(writes_inside=(0,), aliases=(0,)))
+_add("vm.builtin.tensor_cache.", "clear load remove", _READS_STATE)
+_add("vm.builtin.tensor_cache.", "get", Facts(Reason.STATEFUL, has_state=True))
+_add(
+    "vm.builtin.param_array_from_",
+    "cache cache_by_name cache_by_name_unpacked",
+    Facts(Reason.STATEFUL, has_state=True),
+)
+
+# Disco, which is what the collectives are legalised to.
+_DISCO = "runtime.disco."
+_add(
+    _DISCO,
+    """allgather allreduce broadcast_from_worker0 cuda_ipc.custom_allreduce gather_to_worker0
+    scatter_from_worker0""",
+    Facts(Reason.COLLECTIVE, writes=(-1,)),
+)
+_add(
+    _DISCO,
+    "recv_from_prev_group recv_from_worker recv_from_worker0",
+    Facts(Reason.COLLECTIVE, writes=(0,)),
+)
+_add(_DISCO, "send_to_next_group send_to_worker", Facts(Reason.COLLECTIVE))
+_add(_DISCO, "device worker_id worker_rank world_size", _PLAIN)
+_add(_DISCO, "cuda_ipc.alloc_storage empty", Facts(Reason.ALLOCATES))
+
+# What `RunCodegen` leaves of a group of ops, which only fills its destination.
+OFFLOADED = _PLAIN
 
 _add(
     "tvm.contrib.random.",

@@ -24,11 +24,11 @@ from relax_cse.ir.graph import ALIAS, CALL, REFERENCES, Node
 from relax_cse.ir.program import Program
 from relax_cse.ir.walk import ScopedWalk, in_same_function, in_scope, is_reusable, outlasts
 from relax_cse.ir.write import write
+from relax_cse.ops.names import exempt_names
 from relax_cse.ops.reasons import Obstacle, Reason
 from relax_cse.passes.lookalikes import with_lookalikes
 from relax_cse.rewrite import decisions
 from relax_cse.rewrite.decisions import Verdict
-from relax_cse.support.arguments import names
 from relax_cse.support.collector import paused_collector
 
 NAME = "relax_cse.EliminateCommonSubexpr"
@@ -51,7 +51,7 @@ def EliminateCommonSubexpr(
     """
     if isinstance(call_only, tvm.IRModule):
         raise TypeError("make the pass, then apply it: EliminateCommonSubexpr()(mod)")
-    exempted = names("exempt", exempt)
+    exempted = exempt_names(exempt)
 
     def transform(mod: tvm.IRModule, _context: tvm.transform.PassContext) -> tvm.IRModule:
         with paused_collector():

@@ -6,18 +6,22 @@ import tvm
 from tvm import relax
 
 from relax_cse.analysis.call_graph import callees_first, name_of
-from relax_cse.ir.program import is_public
+from relax_cse.ops.names import exempt_names
 from relax_cse.rewrite.recipe import Recipe
-from relax_cse.rewrite.rewriter import Sweep
+from relax_cse.rewrite.rewriter import Options, Sweep
 from relax_cse.rewrite.rule import step
+from relax_cse.support.arguments import names
 
 
-def EliminateDeadCode(*, exempt: Iterable[str] = ()) -> tvm.transform.Pass:
-    """A pass that removes unused bindings and private functions.
+def EliminateDeadCode(
+    entry_functions: Iterable[str] | None = None, *, exempt: Iterable[str] = ()
+) -> tvm.transform.Pass:
+    """A pass that removes unused bindings, and private functions other than `entry_functions`.
 
     Effects, in-place writes, checks that could fail, and parameters all stay.
     """
-    return DEAD_CODE.make(exempt)
+    entries = names("entry_functions", entry_functions or ())
+    return DEAD_CODE.under(Options(exempt_names(exempt), entry_functions=entries))
 
 
 @step
@@ -31,7 +35,7 @@ def drop_bindings(sweep: Sweep) -> None:
 def drop_functions(sweep: Sweep) -> None:
     """Removes the private functions that no public one leads to"""
     program = sweep.program
-    public = {name for name, function in program.functions.items() if is_public(name, function)}
+    public = {*filter(sweep.is_public, program.functions)}
     named = {
         name_of(mention)
         for name in public & program.graphs.keys()

@@ -14,7 +14,6 @@ from relax_cse.analysis.large_types import with_large_types
 from relax_cse.ir.edits import Edits, Rewrite
 from relax_cse.ir.ffi import handle
 from relax_cse.ir.graph import Graph, Node
-from relax_cse.ir.program import is_public
 from relax_cse.ir.write import write
 from relax_cse.rewrite.recipe import Recipe
 from relax_cse.rewrite.rewriter import Sweep
@@ -59,7 +58,7 @@ def _candidates(sweep: Sweep) -> set[str]:
     sizes = {
         name: (len(function.params), name in program.graphs and len(program.graphs[name].steps))
         for name, function in program.functions.items()
-        if type(function) is not relax.ExternFunc and not is_public(name, function)
+        if type(function) is not relax.ExternFunc and not sweep.is_public(name)
     }
     counts = Counter(sizes.values())
     found = {name for name, size in sizes.items() if counts[size] > 1} - sweep.analysis.exempt

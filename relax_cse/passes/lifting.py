@@ -1,8 +1,10 @@
 """Moves the work that depends only on weights into a function that runs once."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import tvm
+import tvm_ffi
 from tvm import relax
 
 from relax_cse.analysis.module import Analysis, analyse
@@ -15,47 +17,82 @@ from relax_cse.ir.type_graph import definable_symbols
 from relax_cse.ir.write import write
 from relax_cse.ops.facts import facts_of
 from relax_cse.rewrite.rewriter import Options, Rewriter
+from relax_cse.support.arguments import names
 
 _STOP = "relax.builtin.stop_lift_params"
+_SHARED = "transform_params"
 
 
-def LiftTransformParams() -> tvm.transform.Pass:
+def LiftTransformParams(shared_transform: bool | Iterable[str] = False) -> tvm.transform.Pass:
     """A pass that splits each function `f` that has `num_input` in two, as TVM's of this name does.
 
     `f_transform_params` takes a tuple of the weights, which are the parameters past `num_input`.
     It gives a tuple of what `f` now takes in their place.
+
+    Args:
+        shared_transform: True, or the names of functions that take the same weights. They then
+            share one `transform_params`, which does the work that all of them have in common.
     """
+    is_flag = isinstance(shared_transform, bool)
+    named = frozenset() if is_flag else names("shared_transform", shared_transform)  # type: ignore[arg-type]
+    is_shared = shared_transform is True or bool(named)
 
     def transform(mod: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
         analysis, functions = analyse(mod, frozenset()), {}
+        lifters = [_Lifter(graph, analysis) for graph in _chosen(analysis, named, is_shared)]
+        if is_shared and lifters:
+            functions = _split(lifters, _SHARED, _SHARED)
+        for lifter in () if is_shared else lifters:
+            symbol = lifter.graph.root.expr.attrs.get("global_symbol")
+            name = f"{lifter.graph.name}_{_SHARED}"
+            functions |= _split([lifter], name, symbol and f"{symbol}_{_SHARED}")
+        typed = {ffi.typed(tvm.ir.GlobalVar(name), f.ty): f for name, f in functions.items()}
         program = analysis.program
-        chosen = {
-            name: graph
-            for name, graph in sorted(program.graphs.items())
-            if "num_input" in graph.root.expr.attrs
-        }
-        for name, graph in chosen.items():
-            is_done = (
-                name.endswith("_transform_params")
-                or f"{name}_transform_params" in program.functions
-            )
-            if (
-                is_done
-                or graph.root in analysis.effects.called
-                or graph.root.bodies[0].scope.sealed
-            ):
-                continue
-            for each, function in _Lifter(graph, analysis).functions().items():
-                functions[ffi.typed(tvm.ir.GlobalVar(each), function.ty)] = function
-        replaced = {str(var.name_hint) for var in functions} & program.functions.keys()
-        return program.with_functions(functions, replaced)
+        return program.with_functions(typed, functions.keys() & program.functions.keys())
 
     return tvm.transform.module_pass(transform, opt_level=1, name="relax_cse.LiftTransformParams")
 
 
+def _chosen(analysis: Analysis, named: frozenset[str], is_shared: bool) -> list[Graph]:
+    program, chosen = analysis.program, []
+    if is_shared and _SHARED in program.functions:
+        return []
+    for name in sorted(named or program.graphs):
+        graph = program.graphs.get(name)
+        if graph is None or "num_input" not in graph.root.expr.attrs:
+            if named:
+                raise ValueError(f"`{name}`, of shared_transform, is no function with `num_input`")
+            continue
+        is_done = name.endswith(_SHARED) or f"{name}_{_SHARED}" in program.functions
+        is_fixed = graph.root in analysis.effects.called or graph.root.bodies[0].scope.sealed
+        if is_fixed and is_shared and not is_done:
+            raise ValueError(f"`{name}` cannot share a transform: it is sealed, or is called")
+        if not is_done and not is_fixed:
+            chosen.append(graph)
+    return chosen
+
+
+def _split(lifters: list["_Lifter"], name: str, symbol: str | None) -> dict[str, relax.Function]:
+    """Each function, and the one transform that they share. Values go by their first's nodes."""
+    first = lifters[0]
+    for lifter in lifters:
+        lifter.pair_with(first)
+    if not all(lifter.can_split for lifter in lifters):
+        return {}
+    common = set.intersection(*({*lifter.twins.values()} for lifter in lifters))
+    needed = {twin for lifter in lifters for twin in lifter.lift(common)}
+    passed = [node for node in first.twins if node in needed]
+    lost = sorted({place for lifter in lifters for place in lifter.lost_sizes(passed)})
+    functions = {lifter.graph.name: lifter.remainder(passed, lost) for lifter in lifters}
+    transform = first.transform(passed, lost)
+    return functions | {name: transform.with_attr("global_symbol", symbol) if symbol else transform}
+
+
 class _Lifter:
     def __init__(self, graph: Graph, analysis: Analysis) -> None:
-        self._graph, self._analysis = graph, analysis
+        self.graph, self._analysis = graph, analysis
+        self.twins: dict[Node, Node] = {}  # of each fixed value, in the first function that shares
+        self._edits = Edits(graph)
         self._rewriter = Rewriter(graph, analysis, Options(), "")
         self._mentions = Mentions()
         body, count = graph.root.bodies[0], int(graph.root.expr.attrs["num_input"])
@@ -99,42 +136,72 @@ class _Lifter:
             for each in node.operands
         )
 
-    def functions(self) -> dict[str, relax.Function]:
-        graph, old = self._graph, self._graph.root.expr
-        if not self._weights or any(
-            self._mentions.within(each.ty) - self._symbols.keys() for each in self._weights
-        ):
-            return {}
-        edits, derived = Edits(graph), {*self._weights}
+    @property
+    def can_split(self) -> bool:
+        mentioned = (self._mentions.within(each.ty) for each in self._weights)
+        return bool(self._weights) and all(each <= self._symbols.keys() for each in mentioned)
+
+    def pair_with(self, first: "_Lifter") -> None:
+        """Finds the values that `first`, which may be this one, computes in the same way."""
+        if first is self:
+            self.twins = {node: node for node in (*self._weights, *self._lifted)}
+            return
+        renamed = dict(zip(self._symbols, first._symbols.values(), strict=False))
+        own, other = ([each.ty for each in lifter._weights] for lifter in (self, first))
+        if not ffi.structural_equal(ffi.substitute(own, renamed), other):
+            raise ValueError(
+                f"`{first.graph.name}` and `{self.graph.name}` cannot share a transform, "
+                "since their weights differ in number or in type"
+            )
+        self.twins = dict(zip(self._weights, first._weights, strict=True))
+        renamed |= {handle(node.var): twin.var for node, twin in self.twins.items()}
+        known = {tvm_ffi.StructuralKey(node.expr): node for node in reversed(first._lifted)}
+        for node in self._lifted:
+            if twin := known.get(tvm_ffi.StructuralKey(ffi.substitute(node.expr, renamed))):
+                self.twins[node], renamed[handle(node.var)] = twin, twin.var
+
+    def lift(self, common: set[Node]) -> list[Node]:
+        """Drops the work that is `common`, and returns the twins of what it then lacks."""
+        self._lifted = {node: None for node in self._lifted if self.twins.get(node) in common}
+        dropped, derived = self._edits.dropped, {*self._weights}
         for node in self._lifted:
             fields = (f for each in node.operands if each.var is None for f in each.operands)
             if not derived.isdisjoint((*node.operands, *fields)):
                 derived.add(node)
         # What is made of constants alone stays too, wherever it is needed.
         for node in reversed(self._lifted):
-            if node in derived or not self._is_needed(node, edits.dropped):
-                edits.dropped.add(node)
-        passed = [
-            n
-            for n in (*self._weights, *self._lifted)
-            if n in derived and self._is_needed(n, edits.dropped)
-        ]
-        params = {handle(node.var): relax.Var(node.var.name, node.ty) for node in passed}
-        for node in graph.nodes:
+            if node in derived or not self._is_needed(node, dropped):
+                dropped.add(node)
+        for node in self.graph.nodes:
             if node.op == _STOP and node.binding is not None:
-                edits.rewrites[node] = Rewrite(node.operands, lambda _, x: x)
-        body = ffi.substitute((write(edits) if edits else old).body, params)
-        given = [*(each.var for each in self._inputs), *params.values()]
-        # The sizes that only the weights defined come along as a shape.
-        lost = self._symbols.keys() - _defined_by([each.ty for each in given]).keys()
-        named = ffi.variables([body, old.ret_ty, *given])
-        sizes = [symbol for key, symbol in self._symbols.items() if key in lost and key in named]
-        results = [relax.ShapeExpr(sizes)] * bool(sizes) + [node.var for node in passed]
-        if sizes:
-            given.insert(len(self._inputs), relax.Var("sizes", relax.ShapeType(sizes)))
+                self._edits.rewrites[node] = Rewrite(node.operands, lambda _, x: x)
+        self._body = (write(self._edits) if self._edits else self.graph.root.expr).body
+        return [self.twins[node] for node in derived if self._is_needed(node, dropped)]
+
+    def lost_sizes(self, passed: list[Node]) -> list[int]:
+        """The places of the sizes that only the weights defined, and that are still named."""
+        given = [*(each.var for each in self._inputs), *self._parameters(passed).values()]
+        defined = _defined_by([each.ty for each in given])
+        named = ffi.variables([self._body, self.graph.root.expr.ret_ty, *given])
+        return [at for at, key in enumerate(self._symbols) if key in named and key not in defined]
+
+    def remainder(self, passed: list[Node], lost: list[int]) -> relax.Function:
+        params, old = self._parameters(passed), self.graph.root.expr
+        renamed = {handle(x.var): params[twin] for x, twin in self.twins.items() if twin in params}
+        body = ffi.substitute(self._body, renamed)
+        given = [each.var for each in self._inputs]
+        if lost:  # they come along as a shape
+            given.append(relax.Var("sizes", relax.ShapeType(self._sizes(lost))))
         bare = relax.SeqExpr(body.blocks, body.body)
-        new = ffi.function_like(old, given, bare, body.ty, old.ret_ty)
-        return {graph.name: new, f"{graph.name}_transform_params": self._transform(results)}
+        return ffi.function_like(old, [*given, *params.values()], bare, body.ty, old.ret_ty)
+
+    def _parameters(self, passed: list[Node]) -> dict[Node, relax.Var]:
+        own = {twin: node for node, twin in reversed(self.twins.items())}
+        return {twin: relax.Var(own[twin].var.name, own[twin].ty) for twin in passed}
+
+    def _sizes(self, places: list[int]) -> list[tvm.ir.Var]:
+        symbols = [*self._symbols.values()]
+        return [symbols[place] for place in places]
 
     def _is_needed(self, node: Node, dropped: set[Node]) -> bool:
         """Whether something that stays names it."""
@@ -142,10 +209,13 @@ class _Lifter:
             self._is_needed(user, dropped)
             if user.var is None and user.kind is TUPLE
             else user not in dropped
-            for user in self._graph.users.get(node, [])
+            for user in self.graph.users.get(node, [])
         )
 
-    def _transform(self, results: list[Any]) -> relax.Function:
+    def transform(self, passed: list[Node], lost: list[int]) -> relax.Function:
+        results = [node.var for node in passed]
+        if lost:
+            results.insert(0, relax.ShapeExpr(self._sizes(lost)))
         weights = relax.Var("params", relax.TupleType([each.ty for each in self._weights]))
         bindings = [
             relax.VarBinding(each.var, ffi.typed(relax.TupleGetItem(weights, index), each.ty))
@@ -160,10 +230,7 @@ class _Lifter:
         }
         block = ffi.substitute(relax.DataflowBlock(bindings), local)
         function = relax.Function([weights], ffi.typed(relax.SeqExpr([block], output), output.ty))
-        function = relax.utils.copy_with_new_vars(function).with_attr("num_input", 0)
-        if (symbol := self._graph.root.expr.attrs.get("global_symbol")) is None:
-            return function
-        return function.with_attr("global_symbol", f"{symbol}_transform_params")
+        return relax.utils.copy_with_new_vars(function).with_attr("num_input", 0)
 
 
 def _defined_by(types: list[Any]) -> dict[int, Any]:

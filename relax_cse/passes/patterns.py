@@ -8,7 +8,7 @@ from relax_cse.ops.facts import ops_where
 from relax_cse.passes.steps.branches import join_branches
 from relax_cse.passes.steps.functions import inline_function, prune_signatures
 from relax_cse.passes.steps.parallel_matmuls import merge_matmuls
-from relax_cse.passes.steps.references import drop_aliases
+from relax_cse.passes.steps.references import drop_aliases, localise_outputs
 from relax_cse.rewrite.recipe import Recipe
 from relax_cse.rewrite.rule import Rule, checked, rule
 from relax_cse.rules import (
@@ -20,6 +20,7 @@ from relax_cse.rules import (
     layout,
     logic,
     normalisation,
+    repetition,
     shrinking,
     sinking,
     slicing,
@@ -45,7 +46,7 @@ def users_rules(rules: Iterable[Rule]) -> Recipe:
     return Recipe("ApplyRules", checked(rules), is_foreign=True)
 
 
-IDENTITIES = Recipe("EliminateIdentities", [*identities.RULES, drop_aliases])
+IDENTITIES = Recipe("EliminateIdentities", [*identities.RULES, drop_aliases, localise_outputs])
 
 
 def EliminateIdentities(
@@ -75,6 +76,7 @@ SIMPLIFY = Recipe(
         *slicing.RULES,
         *shrinking.RULES,
         *sinking.RULES,
+        *repetition.RULES,
         *logic.RULES,
         *normalisation.RMS_NORM,
         *activations.RULES,

@@ -9,15 +9,15 @@ from tvm import relax
 
 from relax_cse.analysis import casts
 from relax_cse.analysis.cost import CHEAP
-from relax_cse.analysis.effects.outputs import is_sure_view
+from relax_cse.ir import ffi
 from relax_cse.ir.edits import Rewrite
-from relax_cse.ir.ffi import handle
-from relax_cse.ir.graph import ALIAS, CAST, FIELD, FUNCTION, LITERAL, REFERENCES, TUPLE, Node
+from relax_cse.ir.graph import CAST, FIELD, FUNCTION, LITERAL, REFERENCES, TUPLE, Node
 from relax_cse.ir.symbols import may_occur_in_types
 from relax_cse.ir.walk import in_scope, is_reusable_as_output
 from relax_cse.ops.reasons import Obstacle, Reason
 from relax_cse.passes.cse import Eliminator
 from relax_cse.passes.hoisting import anticipate, hoist
+from relax_cse.passes.weighing import Scales
 from relax_cse.rewrite.recipe import Recipe
 from relax_cse.rewrite.rewriter import Rewriter, Sweep
 from relax_cse.rewrite.rule import step
@@ -75,19 +75,27 @@ class _CrossBlockEliminator(Eliminator):
             return
         for known in earlier if casts.loses_type(cast.operands[0]) else (*cast.operands, *earlier):
             sizes = casts.match([cast.pattern], [known.ty], fresh) or {}
-            if (
-                sizes
-                and all(self._is_symbol(size) for size in sizes.values())
-                and self._rewriter.admit(cast)
-            ):
+            if sizes and self._can_spell(cast, sizes.values()) and self._rewriter.admit(cast):
                 for symbol, size in sizes.items():
-                    size = self._edits.symbols.get(handle(size), size)
-                    self._edits.symbols[symbol] = self._values.symbols[symbol] = size
+                    size = ffi.substitute(size, self._edits.symbols)
+                    self._edits.symbols[symbol] = size
+                    if isinstance(size, relax.Var):
+                        self._values.symbols[symbol] = size
                 return
 
-    def _is_symbol(self, size: object) -> bool:
-        is_variable = isinstance(size, relax.Var) and str(size.ty.dtype) == "int64"
-        return is_variable and handle(size) not in self._graph.variables
+    def _can_spell(self, cast: Node, sizes: Iterable[tvm.ir.Expr | None]) -> bool:
+        """Whether each size is a number or a formula of symbols, which any type may hold.
+
+        With a number in the place of a symbol, lowering may find that a copy can be a view.
+        """
+        for size in sizes:
+            if size is None or str(size.ty.dtype) != "int64":
+                return False
+            if not self._graph.variables.keys().isdisjoint(ffi.variables(size)):
+                return False
+            if not isinstance(size, relax.Var) and self._effects.writes_tensors(cast):
+                return False
+        return True
 
     def _can_rename(self, symbol: int, cast: Node) -> bool:
         is_unique = len(self._graph.definers[symbol]) == 1
@@ -99,14 +107,16 @@ def _weigh(rewriter: Rewriter) -> None:
 
     A duplicate that stays still equals its original, so the merges that rest on that hold.
     """
-    edits = rewriter.edits
+    edits, scales = rewriter.edits, Scales(rewriter)
     users: defaultdict[Node, list[Node]] = defaultdict(list)
     for node in (
         edits.graph.backwards(edits.replacements.__contains__) if edits.replacements else ()
     ):
         if original := edits.replacements.pop(node, None):
             is_used = node in users or may_occur_in_types(node)
-            reason = _reason_to_keep(rewriter, node, original, users[node]) if is_used else None
+            reason = (
+                _reason_to_keep(rewriter, scales, node, original, users[node]) if is_used else None
+            )
             if reason and not _is_worth_a_copy(rewriter, node, original, reason):
                 rewriter.refuse(node, original, Obstacle(reason, node))
             elif rewriter.admit(node, None if reason else original):
@@ -125,18 +135,12 @@ def _weigh(rewriter: Rewriter) -> None:
 
 
 def _reason_to_keep(
-    rewriter: Rewriter, node: Node, replacement: Node, users: list[Node]
+    rewriter: Rewriter, scales: Scales, node: Node, replacement: Node, users: list[Node]
 ) -> Reason | None:
     if node.kind in REFERENCES:
         return None if _can_share_contents(rewriter, node, replacement) else Reason.OUTPUT
-    source = replacement.definition if replacement.kind is ALIAS else replacement
-    is_near = in_scope(replacement, node)
-    if not is_near and is_sure_view(source):  # as an output of its block, it would be a copy
-        return Reason.CHEAP
-    # Duplicates that meet in one user are fused into one kernel either way.
-    is_apart = not all(_reads(user, source) for user in users)
-    if is_apart and rewriter.analysis.costs.is_free_to_repeat(node, users):
-        return Reason.CHEAP
+    if reason := scales.reason_to_keep(node, replacement, users):
+        return reason
     outputs = rewriter.outputs(node)
     return Reason.OUTPUT if outputs and not outputs.share(node, replacement) else None
 
@@ -164,11 +168,6 @@ def _can_share_contents(rewriter: Rewriter, node: Node, replacement: Node) -> bo
         elif not outputs.share(own, other):
             return False
     return True
-
-
-def _reads(user: Node, value: Node) -> bool:
-    lists = [each.operands for each in user.operands if each.var is None]
-    return any(value in operands for operands in (user.operands, *lists))
 
 
 def _is_worth_a_copy(rewriter: Rewriter, node: Node, replacement: Node, reason: Reason) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 import tvm
 import tvm_ffi
 
+from relax_cse.ops.names import exempt_names
 from relax_cse.passes import patterns
 from relax_cse.passes.dead_code import DEAD_CODE
 from relax_cse.passes.definitions import DEFINITIONS
@@ -39,14 +40,14 @@ def recipes(fold: Recipe, rules: Iterable[Rule] = ()) -> list[Recipe]:
         *[own] * bool(own.rules),
         patterns.LAYER_NORM,
         patterns.SIMPLIFY,
-        patterns.operand_order(),
         FUSION,
     ]
 
 
 def list_rules() -> dict[str, list[Rule]]:
-    """The rules of `Optimize`, by the name of their pass."""
-    return {PREFIX + each.name: [*each.rules] for each in recipes(folding())}
+    """Our rules, by the name of their pass. `Optimize` has all but those of `OrderOperands`."""
+    listed = [*recipes(folding()), patterns.operand_order()]
+    return {PREFIX + each.name: [*each.rules] for each in listed}
 
 
 class Pipeline(PassManager):
@@ -68,10 +69,12 @@ class Pipeline(PassManager):
         dump_dir: str | os.PathLike[str] | None = None,
         rules: Iterable[Rule] = (),
         rewrite_limit: int | None = None,
+        entry_functions: Iterable[str] | None = None,
     ) -> None:
         fast_math, fuse = truth("fast_math", fast_math), truth("fuse", fuse)
         separate_outputs = truth("separate_outputs", separate_outputs)
-        listed = recipes(folding(max_growth, evaluator), rules)
+        order = patterns.operand_order()  # which is never run here, but may be named in `disable`
+        listed = [*recipes(folding(max_growth, evaluator), rules), order]
         rule_names = {rule.name for each in listed for rule in each.rules}
         disabled = names("disable", disable)
         unwanted = check_names(
@@ -79,10 +82,11 @@ class Pipeline(PassManager):
         )
         unwanted |= {
             each.name
-            for each, is_on in ((patterns.LAYER_NORM, fast_math), (FUSION, fuse))
+            for each, is_on in ((patterns.LAYER_NORM, fast_math), (FUSION, fuse), (order, False))
             if not is_on
         }
-        options = Options(names("exempt", exempt), separate_outputs, fast_math, disabled)
+        entries = names("entry_functions", entry_functions or ())
+        options = Options(exempt_names(exempt), separate_outputs, fast_math, disabled, entries)
         self._limit = None if rewrite_limit is None else count("rewrite_limit", rewrite_limit)
         super().__init__(
             [each.under(options) for each in listed if each.name not in unwanted],
@@ -104,7 +108,23 @@ class Pipeline(PassManager):
         return [passes]
 
 
-def Optimize(**options: Any) -> tvm.transform.Pass:
+def Optimize(
+    *,
+    fast_math: bool = False,
+    fuse: bool = False,
+    separate_outputs: bool = True,
+    exempt: Iterable[str] = (),
+    entry_functions: Iterable[str] | None = None,
+    max_growth: int = MAX_GROWTH,
+    evaluator: Evaluator | None = None,
+    rules: Iterable[Rule] = (),
+    rewrite_limit: int | None = None,
+    disable: Iterable[str] = (),
+    max_rounds: int = 10,
+    verify: bool = True,
+    limits: Limits = Limits(),  # noqa: B008  (it is frozen)
+    dump_dir: str | os.PathLike[str] | None = None,
+) -> tvm.transform.Pass:
     """A pass that removes all the redundancy that it safely can, and checks each step.
 
     Args:
@@ -112,13 +132,29 @@ def Optimize(**options: Any) -> tvm.transform.Pass:
         fuse: Finish with `FuseEpilogues`.
         separate_outputs: Outputs that had storage of their own keep it.
         exempt: As for `EliminateCommonSubexpr`.
+        entry_functions: Private functions to keep as if they were public.
         max_growth, evaluator: As for `FoldConstants`.
         rules: Your own, as for `ApplyRules`.
         rewrite_limit: Stop after so many rewrites.
         disable: Names of passes and of rules to leave out.
         max_rounds, verify, limits, dump_dir: As for `PassManager`.
     """
-    pipeline = Pipeline(**options)
+    pipeline = Pipeline(
+        fast_math=fast_math,
+        fuse=fuse,
+        separate_outputs=separate_outputs,
+        exempt=exempt,
+        entry_functions=entry_functions,
+        max_growth=max_growth,
+        evaluator=evaluator,
+        rules=rules,
+        rewrite_limit=rewrite_limit,
+        disable=disable,
+        max_rounds=max_rounds,
+        verify=verify,
+        limits=limits,
+        dump_dir=dump_dir,
+    )
     return tvm.transform.module_pass(lambda mod, _: pipeline(mod), opt_level=1, name=NAME)
 
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from relax_cse.ir.ffi import handle
 from relax_cse.ir.graph import ALIAS, Node
 from relax_cse.ops.reasons import Obstacle, Reason
+from relax_cse.rewrite.names import owner_of
 
 _WHY = {
     Reason.IMPURE: "{subject} has side effects",
@@ -31,6 +32,8 @@ _WHY = {
     Reason.SEALED: "its function is Primitive, Composite, Codegen or exempt",
     Reason.OUTPUT: "{subject} is an output, and keeps storage of its own",
     Reason.CHEAP: "{subject} costs less to repeat than to store",
+    Reason.ABSORBED: "{subject} is a transpose that a library's matmul can take along, if unshared",
+    Reason.MEMORY: "{subject} is cheap, and to share it would raise the peak of live memory",
     Reason.TOO_LARGE: "storing {subject} would go over the budget for constants",
     Reason.UNDEFINED: "{subject} divides by zero, or indexes out of range",
     Reason.NOT_EVALUATED: "{subject} could not be evaluated",
@@ -152,7 +155,7 @@ def _decision(pass_name: str, function: str, verdict: Verdict) -> Decision:
 def _identity(node: Node | None) -> tuple[str, int | None, int]:
     if node is None or node.var is None:
         return "", None, 0
-    return str(node.var.name), _line(node), handle(node.var)
+    return owner_of(str(node.var.name)), _line(node), handle(node.var)
 
 
 def _line(node: Node) -> int | None:
@@ -167,7 +170,8 @@ def _line(node: Node) -> int | None:
 def _describe(node: Node) -> str:
     # TVMScript names the result of a bare call `_`.
     if node.var is not None and node.var.name not in ("", "_"):
-        return f"`{node.var.name}`"
+        owner = owner_of(node.var.name)
+        return f"`{owner}`" if owner == node.var.name else f"a part of `{owner}`"
     if node.op is None and not node.operands:
         return "an inline value"
     for callee in node.operands[:1]:

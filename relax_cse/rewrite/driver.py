@@ -8,6 +8,7 @@ from relax_cse.ir.graph import Boundary, Node
 from relax_cse.ops.reasons import Reason
 from relax_cse.rewrite.context import Context
 from relax_cse.rewrite.graph import NoMatch, RuleGraph
+from relax_cse.rewrite.names import owner_of
 from relax_cse.rewrite.replacement import Outcome, Refusal, Replacer
 from relax_cse.rewrite.rewriter import Rewriter
 from relax_cse.rewrite.rule import Rule, form
@@ -100,7 +101,7 @@ class Matcher:
         except NoMatch:
             return None
         except Exception as error:
-            place = f"`{node.var.name}` in `{self._rewriter.graph.name}`"
+            place = f"`{owner_of(node.var.name)}` in `{self._rewriter.graph.name}`"
             problem = f"{type(error).__name__}: {str(error).strip()}"
             raise RuleError(f"failed: rule `{rule.name}`, on {place}: {problem}") from error
 

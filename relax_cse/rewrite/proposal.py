@@ -10,6 +10,7 @@ from relax_cse.ir import ffi, read
 from relax_cse.ir.ffi import handle
 from relax_cse.ir.graph import CALL, FIELD, LITERAL, TUPLE, Node
 from relax_cse.rewrite.draft import Draft
+from relax_cse.rewrite.names import temporary
 from relax_cse.support import trampoline
 from relax_cse.support.trampoline import Recursive
 
@@ -87,8 +88,7 @@ class Proposal:
         if is_root:
             node.var = site.var
         else:
-            # It ends as the site's name does, which may be the mark of a recomputation.
-            name = f"{(node.op or 'value').rpartition('.')[2]}__{site.var.name.rpartition('__')[2]}"
+            name = temporary(node.op, site.var.name)
             cls = relax.DataflowVar if site.scope.is_dataflow else relax.Var
             node.var = cls(name, node.expr.ty, site.var.span)
         node.binding = ffi.make_binding(node.var, node.expr, site.binding.span)

@@ -8,6 +8,7 @@ import tvm
 import tvm_ffi
 
 from relax_cse.analysis.module import analyse, sharing_analyses
+from relax_cse.ops.names import exempt_names
 from relax_cse.rewrite import decisions
 from relax_cse.rewrite.driver import PATIENCE, Matcher, RuleError, never_settling
 from relax_cse.rewrite.rewriter import Options, Sweep
@@ -28,7 +29,7 @@ class Recipe(NamedTuple):
     def make(
         self, exempt: Iterable[str] = (), separate_outputs: bool = True, fast_math: bool = False
     ) -> tvm.transform.Pass:
-        exempted = arguments.names("exempt", exempt)
+        exempted = exempt_names(exempt)
         are_separate = arguments.truth("separate_outputs", separate_outputs)
         return self.under(Options(exempted, are_separate, arguments.truth("fast_math", fast_math)))
 

@@ -15,6 +15,7 @@ from relax_cse.analysis.module import Analysis
 from relax_cse.ir import ffi
 from relax_cse.ir.edits import Edits
 from relax_cse.ir.graph import CALL, Graph, Node
+from relax_cse.ir.program import is_public
 from relax_cse.ir.write import write
 from relax_cse.ops.facts import Work, facts_of
 from relax_cse.ops.reasons import Obstacle
@@ -49,6 +50,7 @@ class Options:
     separate_outputs: bool = True
     fast_math: bool = False
     disabled: frozenset[str] = frozenset()  # rules, by name
+    entry_functions: frozenset[str] = frozenset()  # private ones that count as public
 
 
 class Rewriter:
@@ -119,6 +121,9 @@ class Sweep:
     def __init__(self, analysis: Analysis, options: Options, rule: str, notes: set[Any]) -> None:
         self.analysis = analysis
         self.program = analysis.program
+        self._options = options
+        if missing := sorted(options.entry_functions - self.program.functions.keys()):
+            raise ValueError(f"the module has no function `{missing[0]}`, of `entry_functions`")
         self.rewriters = {
             name: Rewriter(graph, analysis, options, rule)
             for name, graph in sorted(self.program.graphs.items())
@@ -135,6 +140,12 @@ class Sweep:
             return False
         self._verdicts.setdefault(function, []).append(Verdict(None, rule=self._rule))
         return True
+
+    def is_public(self, name: str) -> bool:
+        """Whether the function must stay, with the signature that it has."""
+        return name in self._options.entry_functions or is_public(
+            name, self.program.functions[name]
+        )
 
     def verdicts(self) -> Iterator[tuple[str, list[Verdict]]]:
         yield from self._verdicts.items()

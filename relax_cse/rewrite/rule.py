@@ -6,9 +6,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-import tvm
-
 from relax_cse.ir.graph import CALL, FIELD, IF, LITERAL, TUPLE, Node
+from relax_cse.ops.names import check_op
 from relax_cse.support.arguments import flag
 
 # What stands for the name of an op, where a value is no call of one.
@@ -47,9 +46,8 @@ def rule(
     if not ops or not all(isinstance(op, str) for op in ops):
         raise TypeError('a rule needs the names of ops, as in @rule("relax.abs")')
     inner = frozenset([of] if isinstance(of, str) else of)
-    if unknown := sorted({*ops, *inner} - {*_FORMS.values()} - _known_ops()):
-        hint = f"; write `relax.{unknown[0]}`" * (f"relax.{unknown[0]}" in _known_ops())
-        raise ValueError(f"there is no op `{unknown[0]}`{hint}")
+    for name in sorted({*ops, *inner} - {*_FORMS.values()}):
+        check_op(name)
     flag("fast_math", fast_math)
     return functools.partial(_made, frozenset(ops), inner, fast_math)
 
@@ -73,7 +71,3 @@ def _made(
     return Rule(
         getattr(function, "__name__", repr(function)), equation, ops, of, fast_math, function
     )
-
-
-def _known_ops() -> set[str]:
-    return {*map(str, tvm.ir.Op.list_op_names())}

@@ -5,12 +5,23 @@ from typing import Any
 import tvm
 from tvm import relax
 
-from relax_cse.ir.ffi import op_name
+from relax_cse.ir.ffi import op_name, structural_equal
 from relax_cse.ops.facts import Work, facts_of, ops_where
 from relax_cse.rewrite.rule import rule
-from relax_cse.rules.terms import Graph, Size, all_equal, equal, like, order, permuted, reshaped
+from relax_cse.rules.terms import (
+    Graph,
+    Size,
+    all_equal,
+    equal,
+    has_shape_of,
+    like,
+    order,
+    permuted,
+    reshaped,
+)
 
 PERMUTE, BROADCAST = "relax.permute_dims", "relax.broadcast_to"
+_LAYOUT, _TO_DEVICE = "relax.layout_transform", "relax.to_vdevice"
 RESHAPES = ops_where(lambda facts: facts.work is Work.RESHAPE)
 
 
@@ -40,6 +51,40 @@ def join_broadcasts(call: Any, graph: Graph) -> Any:
         return None
     x, shape = inner.args[0], graph.shape(call)
     return x if all_equal(graph.shape(x), shape) else like(call, x, relax.ShapeExpr(shape))
+
+
+@rule(_LAYOUT)
+def layout_round_trip(call: Any, graph: Graph) -> Any:
+    """layout_transform(layout_transform(x, f), inverse of f) = x"""
+    inner = graph.producer(call.args[0], _LAYOUT)
+    for chain in ([call], [inner, call])[: 1 if inner is None else 2]:
+        x = chain[0].args[0]
+        if has_shape_of(graph, x, call) and _is_identity(graph.shape(x), chain):
+            return x
+    return None
+
+
+def _is_identity(shape: list[Size], transforms: list[Any]) -> bool:
+    """Whether each element of a tensor ends where it began. Then no padding is left either."""
+    analyzer = tvm.sym.Analyzer()
+    start = [tvm.ir.Var(f"i{axis}", tvm.ir.PrimType("int64")) for axis in range(len(shape))]
+    for index, extent in zip(start, shape, strict=True):
+        zero = tvm.tirx.IntImm("int64", 0)
+        analyzer.bind(index, tvm.ir.Range.from_min_extent(zero, zero + extent))
+    indices = start
+    for transform in transforms:
+        indices = transform.attrs.index_map.map_indices(indices)
+    return all(map(analyzer.can_prove_equal, indices, start))
+
+
+@rule(_TO_DEVICE)
+def device_round_trip(call: Any, graph: Graph) -> Any:
+    """to_vdevice(to_vdevice(x, d), device of x) = to_vdevice(x, device of x) = x"""
+    x: Any = call.args[0]
+    while x is not None and not structural_equal(getattr(x.ty, "vdevice", None), call.ty.vdevice):
+        inner = graph.producer(x, _TO_DEVICE)
+        x = None if inner is None else inner.args[0]
+    return x
 
 
 def reshape(graph: Graph, x: Any, old: list[Size], new: list[Size], must_fuse: bool = False) -> Any:
@@ -90,4 +135,4 @@ def _unit_axes(more: list[Size], fewer: list[Size]) -> list[int] | None:
     return extra if len(more) - len(extra) == len(fewer) else None
 
 
-RULES = [join_permutes, join_reshapes, join_broadcasts]
+RULES = [join_permutes, join_reshapes, join_broadcasts, layout_round_trip, device_round_trip]

@@ -10,6 +10,7 @@ from typing import Any
 
 from tvm import relax
 
+from relax_cse.analysis.live_memory import is_delayed_by_fusion, transposes_weight
 from relax_cse.analysis.types import bits
 from relax_cse.ir.ffi import handle, op_name
 from relax_cse.ops.facts import facts_of
@@ -160,6 +161,15 @@ class _Permuted(_Region):
 class _Reshaped(_Region):
     """The last `kept` axes of each value stay as they are, and `leading` replaces the others."""
 
+    saves_memory = True  # it leaves a reshape that keeps `FuseOps` from delaying a matmul
+
+    def _is_delayed(self, expr: Any) -> bool:
+        draft = self.graph.context.draft
+        node = draft.node(expr)
+        if node is None or not transposes_weight(draft.value(node)):
+            return False
+        return is_delayed_by_fusion(node, draft.users)
+
     def plan(self, leading: list[Size], kept: int) -> None:
         self._leading, self._kept = leading, kept
         self.has_matmul, self.remade = False, 0
@@ -170,6 +180,8 @@ class _Reshaped(_Region):
         if call is None or not self._spans(expr):
             return None
         op, args, rank = op_name(call), [*call.args], len(graph.shape(expr))
+        if self.saves_memory and self._is_delayed(args[0] if op in RESHAPES else expr):
+            raise NoMatch
         if op in RESHAPES:
             new = reshape(graph, args[0], graph.shape(args[0]), self._shape(expr))
             self.saved += is_own - (new is not args[0])
@@ -266,7 +278,18 @@ def reduce_before_permute(call: Any, graph: Graph) -> Any:
 @rule(*RESHAPES, of=_RESHAPEABLE)
 def cancel_reshapes(call: Any, graph: Graph) -> Any:
     """reshape(f(reshape(x))) = f(x), where f may hold matmuls"""
+    return _cancelled(call, graph, _Reshaped(graph, _RESHAPEABLE, RESHAPES))
+
+
+@rule(*RESHAPES, of=_RESHAPEABLE)
+def cancel_every_reshape(call: Any, graph: Graph) -> Any:
+    """As `cancel_reshapes`, for a build whose matmuls read their weights as they lie"""
     region = _Reshaped(graph, _RESHAPEABLE, RESHAPES)
+    region.saves_memory = False
+    return _cancelled(call, graph, region)
+
+
+def _cancelled(call: Any, graph: Graph, region: _Reshaped) -> Any:
     old, new = graph.shape(call.args[0]), graph.shape(call)
     kept = next(
         (n for n, pair in enumerate(zip(old[::-1], new[::-1], strict=False)) if not equal(*pair)),

@@ -171,6 +171,17 @@ def flip_of_flip(call: Any, graph: Graph) -> Any:
 
 @rule(TAKE, of=["literal", "relax.arange"])
 def take_of_range(call: Any, graph: Graph) -> Any:
+    """take(x, arange(a, b)) = x[a:b], if that is x, or joins a slice or a pad"""
+    x, sliced = call.args[0], take_as_slice(call, graph)
+    # Alone, a slice is no less work, and `Gradient` has no rule for one.
+    is_gain = sliced is not None and (
+        sliced.same_as(x) or graph.producer(x, SLICE, PAD) is not None
+    )
+    return sliced if is_gain else None
+
+
+@rule(TAKE, of=["literal", "relax.arange"])
+def take_as_slice(call: Any, graph: Graph) -> Any:
     """take(x, arange(a, b)) = x[a:b]"""
     (x, indices), axis = call.args, _axis(graph, call)
     if (counted := graph.producer(indices, "relax.arange")) is not None:

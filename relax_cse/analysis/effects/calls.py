@@ -15,7 +15,7 @@ from relax_cse.analysis.kernels import kernel_facts
 from relax_cse.ir.ffi import handle, items, type_leaves
 from relax_cse.ir.graph import LITERAL, TUPLE, Node
 from relax_cse.ir.program import Callee, Program
-from relax_cse.ops.facts import CONVENTIONS, Convention, Facts, facts_of, lookup, pick
+from relax_cse.ops.facts import CONVENTIONS, OFFLOADED, Convention, Facts, facts_of, lookup, pick
 from relax_cse.ops.reasons import Reason
 
 
@@ -35,7 +35,7 @@ class Effect(NamedTuple):
     shares: Sequence[Place] = ()  # the result may hold or view these
     leaks: bool = False  # unknown code may keep what is written, and write to it again later
     kills: bool = False
-    appends: bool = False
+    inside: Sequence[Place] = ()  # the objects among `writes` of which only the insides change
 
 
 NO_EFFECT = Effect()
@@ -76,7 +76,9 @@ class Calls:
     def is_plain(self, op: str | None) -> bool:
         """Whether no call of `op` can write anything or need repeating."""
         facts = lookup(op) if op not in CONVENTIONS else None
-        return facts is not None and not (facts.barrier or facts.writes or op in self._exempt)
+        if facts is None or op in self._exempt:
+            return False
+        return not (facts.barrier or facts.writes or facts.writes_inside)
 
     def only_computes(self, call: Node) -> bool:
         """A short cut for most calls of kernels: all that one writes is its own result."""
@@ -107,7 +109,9 @@ class Calls:
         if invocation.convention.in_place:
             targets = _in_place(call, invocation)
             writes = dict.fromkeys([*effect.writes, *targets])
-            effect = effect._replace(writes=list(writes), shares=[*effect.shares, *targets])
+            shares = [*effect.shares, *targets]
+            inside = [each for each in effect.inside if each not in targets]
+            effect = effect._replace(writes=list(writes), shares=shares, inside=inside)
         if call.op in self._exempt or invocation.callee.name in self._exempt:
             return effect._replace(barrier=Reason.EXEMPT)
         if effect.barrier is None and (effect.writes or not invocation.convention.pure):
@@ -158,6 +162,8 @@ class Calls:
             return _of_kernel(self.kernel_facts(kernel), invocation)
         if facts := lookup(name):
             return _of_facts(facts, call, invocation)
+        if invocation.convention.fills_result and self._program.is_offloaded(name):
+            return _of_facts(OFFLOADED, call, invocation)
         takes_object = any(map(self._holds_object, filter(_is_writable, invocation.args)))
         return _of_unknown(call, invocation, takes_object)
 
@@ -165,9 +171,11 @@ class Calls:
         summary = self.summaries.get(function, NO_EFFECT)
         params: Sequence[Place] = function.bodies[0].params
         actual: dict[Place, Place] = dict(zip(params, invocation.args, strict=False))
+        wholly = {actual.get(x, x) for x in summary.writes if x not in summary.inside}
         return summary._replace(
             writes=[actual.get(place, place) for place in summary.writes],
             shares=[actual.get(place, place) for place in summary.shares],
+            inside=[x for x in map(actual.get, summary.inside) if x and x not in wholly],
         )
 
 
@@ -212,7 +220,9 @@ def _of_facts(facts: Facts, call: Node, invocation: Invocation) -> Effect:
     if facts.has_state:
         writes.append(Root.HIDDEN)
         shares += () if invocation.convention.fills_result else Root
-    return Effect(facts.barrier, writes, shares, kills=facts.kills, appends=facts.appends)
+    inside = [each for each in pick(args, facts.writes_inside) if each and each not in writes]
+    objects = [each for each in inside if types.holds_object(each.ty)]
+    return Effect(facts.barrier, [*inside, *writes], shares, kills=facts.kills, inside=objects)
 
 
 def _of_unknown(call: Node, invocation: Invocation, takes_object: bool) -> Effect:

@@ -93,6 +93,11 @@ class Effects:
         """Whether anything at all is written in the function around `node`."""
         return node.scope.function in self._writes.logs
 
+    def writes_tensors(self, node: Node) -> bool:
+        """As `has_writes`, leaving aside hidden state."""
+        log = self._writes.logs.get(node.scope.function)
+        return log is not None and not log.reaches_only(Root.HIDDEN)
+
     def clobbered(self, value: Node | None, since: Node, reader: Node) -> Obstacle | None:
         """A write to `value` on a path from `since` to `reader`. None stands for any value."""
         log = self._writes.logs.get(reader.scope.function)

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Iterable, Sequence
 
+from relax_cse.analysis import types
 from relax_cse.analysis.constants import ConstantNumbers
 from relax_cse.analysis.effects.aliases import Sharing
 from relax_cse.analysis.effects.calls import Calls, Effect, Place, Root
@@ -23,7 +24,7 @@ class ModuleWrites:
         self._sharing = Sharing(program, calls, numbers)
         self.called = self._sharing.called
         self._written_results: set[Node] = set()  # functions whose callers write to the result
-        self._caches: dict[Node, Node] = {}  # the result of an append, and the cache that it is
+        self._caches: dict[Node, Place] = {}  # the result of an append, and the cache that it is
         summarise(program, calls, self._sharing)
         for graph in program.graphs.values():
             self._record_calls(graph)
@@ -46,15 +47,26 @@ class ModuleWrites:
     def _targets(self, call: Node, effect: Effect, function: Node) -> Iterable[Sequence[Place]]:
         if effect.leaks:
             return [effect.writes]
-        if effect.appends:
-            given = self.calls.invocation(call).args[0]
-            cache = self._caches[call] = self._caches.get(given.definition, given.definition)
-            # A view that the host passes in beside its cache shows rows that are filled already.
-            while cache.kind is FIELD:
-                cache = cache.operands[0].definition
-            if cache.kind is PARAM and function not in self._sharing.called:
-                return [[Root.HIDDEN if place is given else place] for place in effect.writes]
-        return [[place] for place in effect.writes]
+        if len(effect.inside) == 1 and self._gives_back(call, given := effect.inside[0]):
+            self._caches[call] = self._cache_of(given)
+        hidden = [each for each in effect.inside if self._is_hosts_object(each, function)]
+        return [[Root.HIDDEN if place in hidden else place] for place in effect.writes]
+
+    def _gives_back(self, call: Node, given: Place) -> bool:
+        return types.holds_object(call.ty) and [*self.calls.effect(call).shares] == [given]
+
+    def _cache_of(self, given: Place) -> Place:
+        if isinstance(given, Root):
+            return given
+        return self._caches.get(given.definition, given.definition)
+
+    def _is_hosts_object(self, given: Place, function: Node) -> bool:
+        """A view that the host passes in beside such a cache shows rows that are filled already."""
+        cache = self._cache_of(given)
+        while isinstance(cache, Node) and cache.kind is FIELD:
+            cache = cache.operands[0].definition
+        is_param = isinstance(cache, Node) and cache.kind is PARAM
+        return is_param and function not in self._sharing.called
 
     def _record_returned_closures(self, graph: Graph) -> None:
         """Whoever is handed a closure may run it, and so write to what it has captured."""

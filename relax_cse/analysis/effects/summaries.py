@@ -5,7 +5,7 @@ from collections import defaultdict
 from relax_cse.analysis.effects.aliases import Sharing, is_input
 from relax_cse.analysis.effects.calls import NO_EFFECT, Calls, Effect, Place, Root
 from relax_cse.analysis.scalars import has_opaque_scalar
-from relax_cse.ir.graph import CALL, Node
+from relax_cse.ir.graph import CALL, PARAM, Node
 from relax_cse.ir.program import Program
 from relax_cse.ops.reasons import Reason
 from relax_cse.support.graphs import post_order
@@ -50,8 +50,22 @@ def _summary(function: Node, nodes: list[Node], calls: Calls, sharing: Sharing) 
     barriers = [effect.barrier for effect in effects if effect.barrier is not Reason.WRITES]
     if not function.expr.is_pure or any(map(has_opaque_scalar, nodes)):
         barriers.append(Reason.IMPURE)
-    return Effect(next(filter(None, barriers), None), writes, shares, leaks)
+    wholly = inputs_behind(
+        [
+            place
+            for effect in effects
+            for place in effect.writes
+            if place not in effect.inside or not _is_param(place)
+        ]
+    )
+    inside = [place for place in writes if place not in wholly]
+    return Effect(next(filter(None, barriers), None), writes, shares, leaks, inside=inside)
 
 
-def _size(summary: Effect) -> tuple[bool, int, int, bool]:
-    return summary.barrier is not None, len(summary.writes), len(summary.shares), summary.leaks
+def _is_param(place: Place) -> bool:
+    return isinstance(place, Node) and place.definition.kind is PARAM
+
+
+def _size(summary: Effect) -> tuple[int, ...]:
+    lists = summary.writes, summary.shares, summary.inside
+    return summary.barrier is not None, summary.leaks, *map(len, lists)

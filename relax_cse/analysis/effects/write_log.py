@@ -57,6 +57,9 @@ class WriteLog:
     def reaches(self, place: Place) -> bool:
         return place in self._parent
 
+    def reaches_only(self, place: Place) -> bool:
+        return self._parent.keys() <= {place}
+
     def first_after(self, node: Node, position: int, kills_only: bool = False) -> Write | None:
         """The next write that could change the value of `node`."""
         index = self._kills if kills_only else self._all

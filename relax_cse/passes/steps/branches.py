@@ -9,6 +9,7 @@ from relax_cse.ir import ffi
 from relax_cse.ir.edits import Rewrite
 from relax_cse.ir.ffi import handle, type_leaves
 from relax_cse.ir.graph import ALIAS, CALL, FIELD, IF, LITERAL, TUPLE, Body, Node
+from relax_cse.rewrite.names import temporary
 from relax_cse.rewrite.rewriter import Rewriter, Sweep
 from relax_cse.rewrite.rule import step
 
@@ -95,7 +96,7 @@ def _joined(run: list[Node], results: list[Node], _: Any, flag: Any, *rest: Any)
     branches, (*others, last) = rest[len(run) - 1 :], results
     sides = [_side(run, results, iter(branches[side::2])) for side in (0, 1)]
     choice = ffi.typed(relax.If(flag, *sides), sides[0].ty)
-    whole = relax.Var(f"{last.var.name}_all", choice.ty) if others else last.var
+    whole = relax.Var(temporary(None, last.var.name), choice.ty) if others else last.var
     bindings = [relax.VarBinding(whole, choice)]
     for index, node in enumerate(results if others else ()):
         bindings.append(

@@ -41,7 +41,7 @@ def prune_signatures(sweep: Sweep) -> None:
                 calls[callee.name].append(node)
     fixed = named_indirectly(program) if calls else set()
     for name, sites in sorted(calls.items()):
-        if len(sites) == mentions[name] and name not in fixed:
+        if len(sites) == mentions[name] and name not in fixed and not sweep.is_public(name):
             _prune(sweep, program.graphs[name], sites)
 
 

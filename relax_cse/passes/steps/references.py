@@ -1,5 +1,7 @@
 """The identities that involve no call: bindings that only name an existing object again."""
 
+from tvm import relax
+
 from relax_cse.analysis import casts, types
 from relax_cse.analysis.effects.effects import is_recomputed
 from relax_cse.analysis.effects.outputs import may_become_view
@@ -100,3 +102,27 @@ def _is_indispensable(rewriter: Rewriter, alias: Node) -> bool:
     """Whether `alias` has users, none of which can name its source."""
     users = rewriter.graph.users.get(alias, [])
     return bool(users) and all(rewriter.edits.operand(alias, user) is alias for user in users)
+
+
+@step
+def localise_outputs(sweep: Sweep) -> None:
+    """Makes a dataflow variable of a block's output that only the block uses"""
+    for rewriter in sweep.rewriters.values():
+        for node in rewriter.graph.nodes:
+            is_output = type(node.var) is relax.Var and node.scope.is_dataflow
+            if is_output and _can_localise(rewriter, node) and rewriter.admit(node):
+                rewriter.edits.demoted.add(node)
+
+
+def _can_localise(rewriter: Rewriter, node: Node) -> bool:
+    """An output that has no users is a check or an effect, or else dead code."""
+    users = rewriter.graph.users.get(node, [])
+    if not users or node.scope.sealed or may_occur_in_types(node):
+        return False
+    if any(user.scope is not node.scope for user in users):
+        return False
+    # Lowering makes views only of dataflow variables, and a write or a caller can tell a view.
+    effects = rewriter.effects
+    if node.kind is CALL and effects.calls.may_view(node):
+        return not effects.writes_tensors(node) and not rewriter.is_returned(node)
+    return True

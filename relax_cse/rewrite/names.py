@@ -1,0 +1,23 @@
+"""A variable that a pass makes is named after the user's variable that it is a part of."""
+
+import functools
+
+from relax_cse.ops.names import op_names
+
+_UNNAMED = "value"
+
+
+def temporary(op: str | None, owner: str) -> str:
+    """It ends as its owner's name does, which may be the mark of a recomputation."""
+    return f"{(op or _UNNAMED).rpartition('.')[2]}__{owner_of(owner)}"
+
+
+def owner_of(name: str) -> str:
+    """`name` itself, unless it is that of a temporary."""
+    prefix, _, owner = name.partition("__")
+    return owner if owner and prefix in _prefixes() else name
+
+
+@functools.cache
+def _prefixes() -> frozenset[str]:
+    return frozenset({_UNNAMED, *(name.rpartition(".")[2] for name in op_names())})
