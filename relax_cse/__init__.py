@@ -7,6 +7,7 @@ from relax_cse.check.bisection import bisect
 from relax_cse.check.comparison import Comparison
 from relax_cse.check.equivalence import check_equivalent
 from relax_cse.check.library import check_library
+from relax_cse.check.rules.verdict import RuleCheck, check_rule
 from relax_cse.frontend.loading import load
 from relax_cse.ir.read import MAX_NESTING
 from relax_cse.ops.facts import declare
@@ -32,8 +33,10 @@ from relax_cse.pipeline.recorder import ReportCollector
 from relax_cse.pipeline.report import Report
 from relax_cse.pipeline.verify import Limits
 from relax_cse.rewrite.decisions import Decision, record_decisions
+from relax_cse.rewrite.graph import RuleGraph
 from relax_cse.rewrite.recipe import PassError
-from relax_cse.rewrite.rule import rule
+from relax_cse.rewrite.rule import Rule, rule
+from relax_cse.rewrite.why_not import why_not
 from relax_cse.runtime.model import Model
 from relax_cse.runtime.profiling import profile
 
@@ -61,12 +64,16 @@ __all__ = [
     "RecognizeLayerNorm",
     "Report",
     "ReportCollector",
+    "Rule",
+    "RuleCheck",
+    "RuleGraph",
     "ShareWork",
     "Simplify",
     "bisect",
     "build",
     "check_equivalent",
     "check_library",
+    "check_rule",
     "declare",
     "list_rules",
     "load",
@@ -74,4 +81,5 @@ __all__ = [
     "profile",
     "record_decisions",
     "rule",
+    "why_not",
 ]

@@ -85,7 +85,13 @@ def make_parser() -> argparse.ArgumentParser:
 
     command("inspect", "list the inputs and outputs of a model or a library", "FILE")
     command("passes", "list the passes")
-    command("rules", "list the rules")
+    rules = command("rules", "list the rules, or check them")
+    rules.add_argument("file", nargs="?", metavar="FILE.py", help="your rules, in place of ours")
+    rules.add_argument("--check", action="store_true", help="test each, and prove it if possible")
+
+    why_not = command("why-not", "say what keeps a rule from applying", "INPUT")
+    why_not.add_argument("rule", metavar="RULE", help="its name")
+    why_not.add_argument("--rules", action="append", default=[], metavar="FILE.py", help="yours")
     return parser
 
 

@@ -16,6 +16,7 @@ ROOT = pathlib.Path(__file__).parent.parent
 LAYERS = [
     "support",
     "ir",
+    "sizes",
     "ops",
     "analysis",
     "rewrite",
@@ -145,3 +146,16 @@ def test_the_command_knows_every_public_pass():
         for name in relax_cse.__all__
     }
     assert {name for name in returns if returns[name] is tvm.transform.Pass} == {*catalogue.OURS}
+
+
+def test_only_the_engine_changes_a_function():
+    """Everything else goes through a rule's result, or the verbs of `Editor`."""
+    outside = {name for name in PATHS if layer(name) not in ("ir", "rewrite")}
+    assert not {name for name in outside if "relax_cse.ir.write" in IMPORTS[name]}
+    assert not readers(r"_?context|draft\.(replace|rebind)") & outside - {
+        "relax_cse.pipeline.recorder"
+    }
+    change = re.compile(
+        r"\bEdits\(|edits\.\w+(\[[^]]*\] =| \|?= |\.(add|update|pop|clear|setdefault|remove)\()"
+    )
+    assert not {name for name in outside if change.search(PATHS[name].read_text())}

@@ -26,7 +26,7 @@ def normal_fields(call: Node, source: Source = _itself) -> dict[str, Any]:
     rank = _ndim(call) if axes.of_result else _operand_rank(call, source)
     if rank <= 0:
         return {}
-    return {axes.field: _normal(getattr(call.expr.attrs, axes.field), rank, axes)}
+    return {axes.field: normal(getattr(call.expr.attrs, axes.field), rank, axes)}
 
 
 def named(call: Node) -> Any:
@@ -43,7 +43,7 @@ def sliced(call: Node, source: Source = _itself) -> tuple[int, ...] | None:
     return tuple([_wrap(axis.value, rank) for axis in axes])
 
 
-def _normal(value: Any, rank: int, axes: Axes) -> Any:
+def normal(value: Any, rank: int, axes: Axes) -> Any:
     if value is None:
         return tuple(range(rank))[:: axes.default_step] if axes.default_step else None
     if type(value) is not tvm_ffi.Array:
@@ -65,8 +65,11 @@ def _operand_rank(call: Node, source: Source) -> int:
 
 
 def _ndim(node: Node) -> int:
-    """The rank of a tensor, or of the first in a tuple. Negative if it is not known."""
-    ty = node.ty
+    return rank_of(node.ty)
+
+
+def rank_of(ty: tvm.ir.Type) -> int:
+    """That of a tensor, or of the first in a tuple. Negative if it is not known."""
     if type(ty) is tvm.ir.TupleType:
         ty = next(iter(ty.fields), None)
     return int(getattr(types.as_tensor(ty), "ndim", -1))

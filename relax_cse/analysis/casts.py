@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from typing import Any
 
+import tvm
 from tvm import relax
 
 from relax_cse.analysis import types
@@ -10,6 +11,7 @@ from relax_cse.ir.ffi import handle
 from relax_cse.ir.graph import CALL, FIELD, IF, LITERAL, Node
 from relax_cse.ir.symbols import Mentions
 from relax_cse.ops.table import CONVENTIONS
+from relax_cse.sizes.arithmetic import equal
 
 
 def match(
@@ -48,7 +50,9 @@ def loses_type(value: Node) -> bool:
     return False
 
 
-def _match(pattern: Any, ty: Any, fresh: Collection[int], sizes: dict[int, Any]) -> bool:
+def _match(
+    pattern: tvm.ir.Type, ty: tvm.ir.Type, fresh: Collection[int], sizes: dict[int, Any]
+) -> bool:
     def is_fresh_in(part: Any) -> bool:
         return bool(fresh) and not Mentions().within(part).isdisjoint(fresh)
 
@@ -62,12 +66,12 @@ def _match(pattern: Any, ty: Any, fresh: Collection[int], sizes: dict[int, Any])
             sizes[handle(want)] = have
             continue
         want = sizes.get(handle(want), None if is_fresh_in(want) else want)
-        if want is None or have is None or not types.are_equal_sizes(want, have):
+        if want is None or have is None or not equal(want, have):
             return False
     return True
 
 
-def _without_sizes(ty: Any) -> Any:
+def _without_sizes(ty: tvm.ir.Type) -> Any:
     if type(ty) is relax.ShapeType:
         return relax.ShapeType(ndim=ty.ndim)
     return relax.TensorType(None, ty.dtype, ty.vdevice, ty.ndim)

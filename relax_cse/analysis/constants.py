@@ -7,6 +7,7 @@ from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
+import tvm
 import tvm_ffi
 
 from relax_cse.analysis import types
@@ -25,14 +26,14 @@ class ConstantNumbers:
         self._by_sample: dict[Hashable, Any] = {}
         self._by_digest: dict[Hashable, dict[int, list[Any]]] = {}
 
-    def of(self, tensor: Any) -> int:
+    def of(self, tensor: tvm.runtime.Tensor) -> int:
         """The handle of the first tensor seen that equals `tensor`, which must stay alive."""
         key = handle(tensor)
         if key not in self._numbers:
             self._numbers[key] = handle(self._first_equal(tensor))
         return self._numbers[key]
 
-    def _first_equal(self, tensor: Any) -> Any:
+    def _first_equal(self, tensor: tvm.runtime.Tensor) -> Any:
         device, dtype = tensor.device, tensor.dtype
         if not is_readable(tensor):
             return tensor
@@ -52,12 +53,12 @@ class ConstantNumbers:
         return tensor
 
 
-def is_readable(tensor: Any) -> bool:
+def is_readable(tensor: tvm.runtime.Tensor) -> bool:
     """Whether `tensor` can be read where it lies, with no copy."""
     return bool(tensor.device.dlpack_device_type() == _CPU and tensor.is_contiguous())
 
 
-def as_array(tensor: Any) -> Any:
+def as_array(tensor: tvm.runtime.Tensor) -> Any:
     """A NumPy view of `tensor`, or None if there can be none."""
     is_native = _NATIVE.fullmatch(str(tensor.dtype)) is not None
     return np.from_dlpack(tensor) if is_native and is_readable(tensor) else None
@@ -66,11 +67,11 @@ def as_array(tensor: Any) -> Any:
 # Memory is read by address, since NumPy can view neither bfloat16 nor types narrower than a byte.
 
 
-def sample(tensor: Any, size: int) -> bytes:
+def sample(tensor: tvm.runtime.Tensor, size: int) -> bytes:
     """The bytes in the middle of `tensor`, or all of a small one."""
     count = min(size, _SAMPLE_BYTES)
     return ctypes.string_at(tensor.data_ptr() + (size - count) // 2, count) if count else b""
 
 
-def digest(tensor: Any, size: int) -> int:
+def digest(tensor: tvm.runtime.Tensor, size: int) -> int:
     return zlib.crc32((ctypes.c_char * size).from_address(tensor.data_ptr()))

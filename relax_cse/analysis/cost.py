@@ -4,10 +4,8 @@ import contextlib
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import tvm
-import tvm_ffi
 from tvm import relax, tirx
 
 from relax_cse.analysis import types
@@ -15,39 +13,23 @@ from relax_cse.analysis.effects.calls import Calls
 from relax_cse.ir.ffi import items
 from relax_cse.ir.graph import CALL, TUPLE, Node
 from relax_cse.ops.facts import Work, facts_of, lookup
+from relax_cse.sizes.arithmetic import nominal
 from relax_cse.support import trampoline
 from relax_cse.support.trampoline import Recursive
-
-NOMINAL_SIZE = 128
-"""What estimates and schedules take a symbolic size to be."""
 
 CHEAP = (Work.RESHAPE, Work.MOVE, Work.ELEMENTWISE)
 _BY_PATTERN = {0: Work.ELEMENTWISE, 1: Work.ELEMENTWISE, 2: Work.MOVE, 3: Work.REDUCE}
 
 
-def size_in_bytes(ty: Any) -> int:
+def size_in_bytes(ty: tvm.ir.Type) -> int:
     """Of a tensor, or of a flat tuple of them. A size that is not known counts as nothing."""
     parts = items(ty.fields) if type(ty) is tvm.ir.TupleType else [ty]
     return sum((_elements(part) * types.bits(types.dtype_of(part)) + 7) // 8 for part in parts)
 
 
-def _elements(ty: Any) -> int:
+def _elements(ty: tvm.ir.Type) -> int:
     sizes = types.extents(ty) if type(ty) is relax.TensorType else None
     return 0 if sizes is None else math.prod(map(nominal, sizes))
-
-
-def nominal(size: Any) -> int:
-    if type(size) is int:
-        return size
-    if type(size) is not tirx.IntImm:
-        size = tvm.sym.Analyzer().simplify(_with_nominal_sizes(size))
-    return max(0, int(size.value)) if type(size) is tirx.IntImm else NOMINAL_SIZE
-
-
-def _with_nominal_sizes(size: Any) -> Any:
-    return tvm_ffi.structural_mutate(
-        size, (relax.Var, lambda var, _: tirx.IntImm(var.ty.dtype, NOMINAL_SIZE))
-    )
 
 
 class Costs:
@@ -117,7 +99,7 @@ def is_unfusable_reshape(node: Node) -> bool:
     return facts_of(node.op).fuses_only_if_static and types.static_extents(node.ty) is None
 
 
-def _is_vector(ty: Any) -> bool:
+def _is_vector(ty: tvm.ir.Type) -> bool:
     return getattr(ty, "ndim", None) == 1
 
 

@@ -16,7 +16,7 @@ class Hazard(NamedTuple):
     operand: Node
     last: int | None = None
 
-    def is_safe(self, values: Any) -> bool:
+    def is_safe(self, values: relax.Expr) -> bool:
         if self.last is not None:
             return bool((values >= 0).all() and (values <= self.last).all())
         return not any((values == divisor).any() for divisor in self._bad_divisors())

@@ -6,7 +6,7 @@ from typing import Any
 
 import tvm
 import tvm_ffi
-from tvm import tirx
+from tvm import relax, tirx
 
 from relax_cse.ir.ffi import collect, handle, items, op_name
 from relax_cse.ops.facts import Facts, lookup, pick
@@ -33,7 +33,7 @@ _SELF_CONTAINED = tuple(
 )
 
 
-def is_pure_intrinsic(callee: Any) -> bool:
+def is_pure_intrinsic(callee: relax.Expr) -> bool:
     if type(callee) is not tvm.ir.Op or callee.name in _CALLS_BY_NAME:
         return False
     effect = callee.get_attr("TCallEffectKind")
@@ -75,13 +75,13 @@ class _Scan:
         self.written: set[int] = set()
         self.sources: defaultdict[int, set[int]] = defaultdict(set)  # what a name points into
 
-    def store(self, store: Any) -> None:
+    def store(self, store: tvm.tirx.BufferStore) -> None:
         self.written.add(handle(store.buffer))
 
     def alias(self, name: Any, target: Any) -> None:
         self.sources[handle(name)] |= _addresses(target)
 
-    def call(self, call: Any) -> None:
+    def call(self, call: relax.Call) -> None:
         name = op_name(call)
         if name in _DESCRIBES or name in _HINTS or is_pure_intrinsic(call.op):
             return
@@ -94,7 +94,7 @@ class _Scan:
         else:
             self.unknown(call)
 
-    def unknown(self, call: Any) -> None:
+    def unknown(self, call: relax.Call) -> None:
         self.barrier = Reason.UNKNOWN
         self.written |= _addresses(call.args)
 
@@ -114,7 +114,7 @@ def _addresses(part: Any) -> set[int]:
     """The buffers and pointers that `part` exposes, as opposed to those it merely loads from."""
     found: set[int] = set()
 
-    def visit_call(call: Any) -> None:
+    def visit_call(call: relax.Call) -> None:
         if op_name(call) == "tirx.address_of":
             found.add(handle(getattr(call.args[0], "source", call.args[0])))
 

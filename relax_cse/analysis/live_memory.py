@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from relax_cse.analysis.cost import size_in_bytes
+from relax_cse.analysis.effects.effects import is_recomputed
 from relax_cse.analysis.effects.outputs import is_local_reshape
 from relax_cse.ir.graph import CALL, PARAM, TUPLE, Graph, Node
 from relax_cse.ops.facts import Work, facts_of
@@ -37,15 +38,25 @@ class LiveMemory:
                 changes[last + 1] -= size
         self._live = np.cumsum(changes)
         self._peak = self._live.max()
+        for node in graph.nodes:
+            if node.binding is not None and is_recomputed(node):  # to save memory, so add none
+                self._live[node.position] = self._peak
 
     def extend(self, value: Node, duplicate: Node) -> bool:
         """Keep `value` alive in the place of its `duplicate`, unless that may raise the peak."""
         value, size = self._owner(value), size_in_bytes(duplicate.ty)
-        gap = self._live[self._last_use.get(value, value.position) + 1 : duplicate.position]
+        # What is made just ahead of the duplicate, and for it alone, goes with it.
+        first = duplicate
+        while feeding := [x for x in first.operands if x.kind is CALL and self._feeds(x, first)]:
+            first = feeding[0]
+        gap = self._live[self._last_use.get(value, value.position) + 1 : first.position]
         if gap.size and gap.max() + size > _USABLE * self._peak:
             return False
         gap += size
         return True
+
+    def _feeds(self, operand: Node, user: Node) -> bool:
+        return operand.position + 1 == user.position == self._last_use.get(operand)
 
     def _owner(self, node: Node) -> Node:
         return self._owners.get(node.definition, node.definition)

@@ -5,7 +5,7 @@ from typing import Any
 
 import tvm
 import tvm_ffi
-from tvm import tirx
+from tvm import relax, tirx
 
 from relax_cse.analysis.kernels import is_pure_intrinsic
 from relax_cse.ir.ffi import field_names, handle, items
@@ -19,7 +19,7 @@ _MAX_TERMS = 64
 _TRANSPARENT = (tvm.ir.GenericConst, tvm.ir.GlobalVar, tvm.ir.Op, tvm.ir.Var, tirx.IntImm)
 
 
-def is_opaque(expr: Any) -> bool:
+def is_opaque(expr: relax.Expr) -> bool:
     """Whether this node reads memory or calls out, and so may give a new value each time."""
     cls = type(expr)
     return cls is tvm.ir.TensorLoad or (cls is tvm.ir.Call and not is_pure_intrinsic(expr.op))

@@ -11,28 +11,29 @@ from tvm import relax
 
 from relax_cse.ir.ffi import handle, is_missing, items, structural_equal, type_leaves
 from relax_cse.ir.type_graph import COMPOUND, LARGE, parts_of, paths
+from relax_cse.sizes.arithmetic import equal
 
 _IMMUTABLE = (relax.ShapeType, tvm.ir.PrimType, tvm.ir.StringType)
 
 
-def is_immutable(ty: Any) -> bool:
+def is_immutable(ty: tvm.ir.Type) -> bool:
     return type(ty) in _IMMUTABLE
 
 
-def holds_object(ty: Any) -> bool:
+def holds_object(ty: tvm.ir.Type) -> bool:
     """Whether a value of this type may have insides that the IR does not show, as a cache has."""
     return any(
         type(leaf) is not relax.TensorType and not is_immutable(leaf) for leaf in type_leaves(ty)
     )
 
 
-def as_tensor(ty: Any) -> Any:
+def as_tensor(ty: tvm.ir.Type) -> Any:
     """The tensor type that `ty` is, or is a distributed form of. Otherwise None."""
     ty = ty.tensor_ty if type(ty) is relax.distributed.DTensorType else ty
     return ty if type(ty) is relax.TensorType else None
 
 
-def dtype_of(ty: Any) -> str:
+def dtype_of(ty: tvm.ir.Type) -> str:
     """The element type of a tensor, or "" if it is not known."""
     dtype = getattr(as_tensor(ty), "dtype", None)
     name = "" if dtype is None else str(dtype.dtype)
@@ -45,7 +46,7 @@ def bits(dtype: str) -> int:
     return int(tvm.DataType(dtype).bits * tvm.DataType(dtype).lanes) if dtype else 0
 
 
-def extents(ty: Any) -> list[Any] | None:
+def extents(ty: tvm.ir.Type) -> list[Any] | None:
     """The sizes of a tensor or the values of a shape, if its type spells them out."""
     if type(ty) is relax.TensorType:
         ty = ty.shape
@@ -53,48 +54,42 @@ def extents(ty: Any) -> list[Any] | None:
     return items(ty.values) if is_spelled else None
 
 
-def static_extents(ty: Any) -> list[int] | None:
+def static_extents(ty: tvm.ir.Type) -> list[int] | None:
     sizes = extents(ty)
     if sizes is None or any(type(size) is not tvm.tirx.IntImm for size in sizes):
         return None
     return [size.value for size in sizes]
 
 
-def are_equal_sizes(left: Any, right: Any) -> bool:
-    if type(left) is type(right) is tvm.tirx.IntImm:
-        return bool(left.value == right.value)
-    return structural_equal(left, right) or bool(tvm.sym.Analyzer().can_prove_equal(left, right))
-
-
-def have_equal_shapes(left: Any, right: Any) -> bool:
+def have_equal_shapes(left: tvm.ir.Type, right: tvm.ir.Type) -> bool:
     """Whether tensors of these types provably have one shape."""
     sizes, others = extents(left), extents(right)
     if sizes is None or others is None or len(sizes) != len(others):
         return False
-    return all(map(are_equal_sizes, sizes, others))
+    return all(map(equal, sizes, others))
 
 
-def only_reshapes(view: Any) -> bool:
+def only_reshapes(view: relax.Call) -> bool:
     """Whether a call of `memory.view` provably gives just the elements of its operand."""
     old, new = extents(view.args[0].ty), extents(view.ty)
     has_offset = any(type(each.ty) is not relax.TupleType for each in view.args[3:])
     if old is None or new is None or has_offset or dtype_of(view.ty) != dtype_of(view.args[0].ty):
         return False
     one = tvm.tirx.IntImm("int64", 1)
-    return are_equal_sizes(math.prod(old, start=one), math.prod(new, start=one))
+    return equal(math.prod(old, start=one), math.prod(new, start=one))
 
 
-def can_stand_for(offered: Any, wanted: Any) -> bool:
+def can_stand_for(offered: tvm.ir.Type, wanted: tvm.ir.Type) -> bool:
     """Whether users that were checked against type `wanted` can be given `offered`."""
     if are_identical(offered, wanted):
         return True
     return is_narrower(offered, wanted) and not hides_a_shape(offered, wanted)
 
 
-def contradicts(left: Any, right: Any) -> bool:
+def contradicts(left: tvm.ir.Type, right: tvm.ir.Type) -> bool:
     """Whether no value has both types."""
 
-    def may_agree(left: Any, right: Any) -> bool:
+    def may_agree(left: tvm.ir.Type, right: tvm.ir.Type) -> bool:
         if type(left) is not type(right):
             return relax.AnyType in (type(left), type(right))
         if type(left) is not relax.TensorType:
@@ -112,39 +107,41 @@ def contradicts(left: Any, right: Any) -> bool:
     return not _leafwise(may_agree, left, right)
 
 
-def is_integer_tensor(ty: Any) -> bool:
+def is_integer_tensor(ty: tvm.ir.Type) -> bool:
     return dtype_of(ty).startswith(("int", "uint", "bool"))
 
 
-def is_float_tensor(ty: Any) -> bool:
+def is_float_tensor(ty: tvm.ir.Type) -> bool:
     return "float" in dtype_of(ty)
 
 
-def hides_a_shape(offered: Any, wanted: Any) -> bool:
+def hides_a_shape(offered: tvm.ir.Type, wanted: tvm.ir.Type) -> bool:
     """Whether `offered` has a variable for a shape that `wanted` spells out, as lowering needs."""
 
-    def shows(offered: Any, wanted: Any) -> bool:
+    def shows(offered: tvm.ir.Type, wanted: tvm.ir.Type) -> bool:
         shapes = [getattr(as_tensor(ty), "shape", None) for ty in (offered, wanted)]
         return type(shapes[0]) is relax.ShapeExpr or type(shapes[1]) is not relax.ShapeExpr
 
     return not _leafwise(shows, offered, wanted)
 
 
-def are_identical(left: Any, right: Any, known: set[tuple[int, int]] | None = None) -> bool:
+def are_identical(
+    left: tvm.ir.Type, right: tvm.ir.Type, known: set[tuple[int, int]] | None = None
+) -> bool:
     """`known` keeps the handles of the parts found identical so far, which must stay alive."""
     return handle(left) == handle(right) or _leafwise(structural_equal, left, right, known)
 
 
-def is_large(ty: Any) -> bool:
+def is_large(ty: tvm.ir.Type) -> bool:
     return paths(ty) > LARGE
 
 
-def is_narrower(offered: Any, wanted: Any) -> bool:
+def is_narrower(offered: tvm.ir.Type, wanted: tvm.ir.Type) -> bool:
     """Whether type `offered` tells all that `wanted` does, and places its tensors alike."""
     return _leafwise(_is_narrower_leaf, offered, wanted)
 
 
-def _is_narrower_leaf(offered: Any, wanted: Any) -> bool:
+def _is_narrower_leaf(offered: tvm.ir.Type, wanted: tvm.ir.Type) -> bool:
     if is_missing(offered) or is_missing(wanted):
         return False
     # A tensor with no device may still be given one, and not the one that its duplicate has.
@@ -154,8 +151,8 @@ def _is_narrower_leaf(offered: Any, wanted: Any) -> bool:
 
 def _leafwise(
     holds: Callable[[Any, Any], bool],
-    left: Any,
-    right: Any,
+    left: tvm.ir.Type,
+    right: tvm.ir.Type,
     known: set[tuple[int, int]] | None = None,
 ) -> bool:
     """Tuple types share their parts, which TVM would compare once for each path."""

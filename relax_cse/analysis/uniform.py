@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+import tvm
+
 from relax_cse.analysis import constants, types
 from relax_cse.analysis.effects.effects import Effects
 from relax_cse.ir.graph import Node
@@ -33,7 +35,7 @@ def uniform_value(node: Node, effects: Effects, value_of: Callable[[Node], Node]
     return None
 
 
-def of_tensor(tensor: Any) -> Any:
+def of_tensor(tensor: tvm.runtime.Tensor) -> Any:
     data = constants.as_array(tensor)
     if data is None and str(tensor.dtype) == "bfloat16" and tensor.numel() == 1:
         data = tensor.numpy()

@@ -15,6 +15,7 @@ from relax_cse.check.outcomes import Outcome, is_float
 _COARSE_RUNS, _FINE_RUNS = 3, 24
 _SLACK = 4  # times as far as the farthest run
 _NEAR = 1e-2  # of a tensor's root mean square
+_LAST_BITS = 1e-5  # of the typical magnitude in a row or a column
 _DROWNED = 0.25  # the same. A call that rounding moves further proves nothing.
 
 
@@ -43,6 +44,7 @@ class Excuses:
                 differences = self._unlike_plain(differences)
             if differences and self.tolerance.follows_scale:
                 differences, self.is_noisy = self._beyond_rounding(differences), True
+                differences = [] if self._are_approximated(differences) else differences
         return differences
 
     def beyond_scale(self, differences: list[Difference]) -> list[Difference]:
@@ -89,6 +91,24 @@ class Excuses:
             elif each.kind is not Kind.FORM or not are_alike(own, each.new):
                 left.append(each)
         return left
+
+    def _are_approximated(self, differences: list[Difference]) -> bool:
+        """Runtimes compute such as a sigmoid to an absolute error, which is all of a tiny result.
+
+        So last bits of the values around an element are no fault, if the plain ops give them too.
+        """
+        if not differences or not all(map(_has_floats, differences)):
+            return False
+        gaps = [*map(_Gap, differences)]
+        if any((gap.left & ~(gap.size <= _LAST_BITS * gap.typical(floor=0))).any() for gap in gaps):
+            return False
+        plain = self.plain()
+        for gap in gaps:
+            own: Any = None if plain is None else plain.values.get(gap.difference.path)
+            new = gap.difference.new
+            if not are_alike(own, new) or (gap.left & differing(own, new, self.tolerance)).any():
+                return False
+        return True
 
     def _slack(self, gap: "_Gap") -> Any:
         is_scaled = self.tolerance.follows_scale and is_float(gap.difference.old)

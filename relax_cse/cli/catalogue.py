@@ -26,9 +26,9 @@ OURS: dict[str, tuple[str, str]] = {
     "ShareWork": ("always", "Computes each value once, where that is a gain"),
     "RecognizeLayerNorm": ("--fast-math", "Makes one op of a spelled-out layer norm"),
     "Simplify": ("always", "Simplifies branches, slices, layouts, algebra and functions"),
-    "OrderOperands": ("always", "Gives commutative ops one order of operands"),
     "FuseEpilogues": ("--fuse", "Fuses elementwise ops into the op before them"),
     "EliminateCommonSubexpr": ("--passes", "Merges duplicates, in place of TVM's pass"),
+    "OrderOperands": ("--passes", "Gives commutative ops one order of operands"),
     "LiftTransformParams": ("--passes", "Moves work on weights into a function that runs once"),
     "ApplyRules": ("--rules", "Applies your own rules"),
     "Optimize": ("--passes", "The whole default pipeline"),
@@ -42,7 +42,7 @@ def make(name: str, fast_math: bool) -> tvm.transform.Pass:
         raise InputError("give your rules with --rules, in place of --passes")
     if own in OURS:
         factory: Callable[..., Any] = getattr(relax_cse, own)
-        takes_flag = own == "Optimize" or "fast_math" in inspect.signature(factory).parameters
+        takes_flag = "fast_math" in inspect.signature(factory).parameters
         return factory(fast_math=fast_math) if takes_flag else factory()
     theirs = getattr(relax.transform, name.removeprefix("tvm."), None)
     try:
@@ -57,7 +57,7 @@ def make(name: str, fast_math: bool) -> tvm.transform.Pass:
 
 def pipeline_options(options: Namespace) -> dict[str, Any]:
     shared = {name: getattr(options, name) for name in ("fast_math", "fuse", "rewrite_limit")}
-    rules = [rule for file in options.rules for rule in _rules_in(file)]
+    rules = [rule for file in options.rules for rule in rules_in(file)]
     return shared | {"disable": options.disable_pass + options.disable_rule, "rules": rules}
 
 
@@ -71,7 +71,7 @@ def manager(options: Namespace) -> PassManager:
     return PassManager(passes, disable=options.disable_pass, dump_dir=options.dump_dir)
 
 
-def _rules_in(file: str) -> list[Rule]:
+def rules_in(file: str) -> list[Rule]:
     with explained(f"cannot read {file}"):
         rules = [each for each in runpy.run_path(file).values() if isinstance(each, Rule)]
     if not rules:

@@ -21,11 +21,9 @@ from relax_cse.cli.errors import DIFFERENT, DONE, InputError
 from relax_cse.cli.render import page, tables
 from relax_cse.cli.render.terminal import Terminal
 from relax_cse.frontend import saving
-from relax_cse.frontend.loading import File, read
+from relax_cse.frontend.loading import File
 from relax_cse.ir.program import Program, functions_of, is_public
 from relax_cse.pipeline import census
-from relax_cse.pipeline.manager import short_name
-from relax_cse.pipeline.optimize import list_rules
 from relax_cse.pipeline.report import Report, amount
 from relax_cse.runtime.library import Library, opened
 from relax_cse.runtime.model import Model
@@ -76,7 +74,7 @@ def explain(options: Namespace, terminal: Terminal) -> int:
 def bisect(options: Namespace, terminal: Terminal) -> int:
     compare = functools.partial(checks.compare, models.arrays(options.inputs), options)
     chosen = catalogue.pipeline_options(options)
-    _, mod = _load(options.input, options, terminal)
+    _, mod = models.load(options.input, options, terminal)
     with terminal.step("bisecting"), explained(f"cannot bisect {models.label(options.input)}"):
         found = bisection.bisect(mod, compare, **chosen)
     if options.json:
@@ -100,9 +98,9 @@ def check(options: Namespace, terminal: Terminal) -> int:
             mod = source_of(file, library, dict(options.shape), options.module)
         status, findings = checks.library(file, mod, library, inputs, options, terminal)
     else:
-        _, first = _load(options.a, options, terminal)
+        _, first = models.load(options.a, options, terminal)
         # B may name its inputs otherwise.
-        _, second = _load(options.b, options, terminal, is_strict=False)
+        _, second = models.load(options.b, options, terminal, is_strict=False)
         if extra := sorted(_public(second) - _public(first)):
             terminal.say(f"Not compared, since only B has them: {', '.join(extra)}")
         status, findings = checks.modules(first, second, inputs, options, terminal)
@@ -124,7 +122,7 @@ def build(options: Namespace, terminal: Terminal) -> int:
     target, inputs = _target(options), models.arrays(options.inputs)
     if options.check and options.arch and not has_cuda_device():
         raise InputError(f"--check must run the library, but {why_no_gpu()}")
-    file, mod = _load(options.input, options, terminal)
+    file, mod = models.load(options.input, options, terminal)
     with terminal.step("compiling"), explained(f"cannot build {file.name}"):
         executable = build_module(mod, target, fast_math=options.fast_math)
     report, status = executable.report, DONE
@@ -195,7 +193,7 @@ def inspect(options: Namespace, terminal: Terminal) -> int:
         facts = {key: getattr(library, key) for key in ("device", "target", "instructions")}
         sides: Any = library.inputs, library.outputs, library.state
     else:
-        _, mod = _load(options.file, options, terminal)
+        _, mod = models.load(options.file, options, terminal)
         if (name := description.entry(mod)) is None:
             raise InputError(f"{models.label(options.file)} has no public Relax function")
         sides = *description.ports(mod[name]), description.state(mod[name])
@@ -229,29 +227,6 @@ def passes(options: Namespace, terminal: Terminal) -> int:
     return DONE
 
 
-def rules(options: Namespace, terminal: Terminal) -> int:
-    rows = [
-        (rule.name, short_name(name), rule.fast_math, rule.equation)
-        for name, own in list_rules().items()
-        for rule in own
-    ]
-    if options.json:
-        keys = "name", "pass", "fast_math", "equation"
-        terminal.json([dict(zip(keys, row, strict=True)) for row in rows])
-    else:
-        shown = [(name, own + " (fast math)" * is_fast, text) for name, own, is_fast, text in rows]
-        terminal.show(table(("Rule", "Pass", "What it says"), shown, numbers=False))
-    return DONE
-
-
-def _load(
-    name: str, options: Namespace, terminal: Terminal, is_strict: bool = True
-) -> tuple[File, tvm.IRModule]:
-    with terminal.step(f"reading {models.label(name)}"):
-        file = models.opened(name)
-        return file, read(file, dict(options.shape), options.module, is_strict)
-
-
 def _library(name: str, terminal: Terminal) -> Library:
     with terminal.step(f"reading {name}"), explained(f"cannot read {name}"):
         return opened(name)
@@ -268,7 +243,7 @@ def _optimized(
         files.check_destination(options.html, options.input)
     with explained("bad option"):
         manager = catalogue.manager(options)
-    file, before = _load(options.input, options, terminal)
+    file, before = models.load(options.input, options, terminal)
     with terminal.step("optimising"), explained(f"cannot optimise {models.label(options.input)}"):
         after, report = manager.run(before)
     if options.html:

@@ -2,9 +2,9 @@
 
 import argparse
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from relax_cse.cli import commands
+from relax_cse.cli import commands, rules
 from relax_cse.cli.errors import BAD_INPUT, INTERRUPTED, InputError
 from relax_cse.cli.render.terminal import Terminal
 from relax_cse.support.errors import cause
@@ -19,7 +19,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def run(options: argparse.Namespace) -> int:
     with Terminal(options.debug) as terminal:
         try:
-            return int(getattr(commands, options.command)(options, terminal))
+            return int(_command(options.command.replace("-", "_"))(options, terminal))
         except KeyboardInterrupt:
             return INTERRUPTED
         except Exception as error:
@@ -30,3 +30,7 @@ def run(options: argparse.Namespace) -> int:
                 str(error) if is_clear else f"{terminal.last_step} failed: {cause(error)}"
             )
         return BAD_INPUT
+
+
+def _command(name: str) -> Callable[[argparse.Namespace, Terminal], int]:
+    return getattr(rules, name, None) or getattr(commands, name)  # type: ignore[no-any-return]

@@ -3,12 +3,15 @@
 import io
 import sys
 import zipfile
+from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import tvm
 
-from relax_cse.frontend.loading import File
+from relax_cse.cli.render.terminal import Terminal
+from relax_cse.frontend.loading import File, read
 from relax_cse.runtime.library import SUFFIXES
 from relax_cse.support.errors import explained
 
@@ -35,3 +38,11 @@ def arrays(name: str | None) -> dict[str, Any] | None:
             raise ValueError('it is not a .npz file. Write it as np.savez("in.npz", name=array)')
         with np.load(io.BytesIO(data)) as file:
             return dict(file)
+
+
+def load(
+    name: str, options: Namespace, terminal: Terminal, is_strict: bool = True
+) -> tuple[File, tvm.IRModule]:
+    with terminal.step(f"reading {label(name)}"):
+        file = opened(name)
+        return file, read(file, dict(options.shape), options.module, is_strict)

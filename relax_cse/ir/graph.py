@@ -334,3 +334,11 @@ class Graph:
             # An enclosing function has a later position, though it is defined outside.
             if not start <= used.position <= end
         }
+
+
+# What stands for the name of an op, where a value is no call of one.
+FORMS = {IF: "if", FIELD: "field", TUPLE: "tuple", CALL: "call", LITERAL: "literal"}
+
+
+def form(node: Node) -> str | None:
+    return node.op or FORMS.get(node.kind)

@@ -15,9 +15,10 @@ def op_names() -> set[str]:
 
 
 def check_op(name: str) -> None:
-    known = op_names()
-    if name not in known:
-        raise _no_such_op(name, known)
+    try:
+        tvm.ir.Op.get(name)
+    except (AttributeError, RuntimeError):
+        raise _no_such_op(name, op_names()) from None
 
 
 def check_callee(name: str) -> None:

@@ -42,6 +42,9 @@ class Reason(enum.Enum):
     MEMORY = "memory"
     TOO_LARGE = "too_large"
 
+    # Only `why_not` gives this: the rule does not fit.
+    NO_MATCH = "no_match"
+
     # A constant expression has no value that could be stored.
     UNDEFINED = "undefined"
     NOT_EVALUATED = "not_evaluated"

@@ -26,13 +26,6 @@ class Axes(NamedTuple):
     default_step: int = 0  # None means every axis: in order if this is 1, and reversed if -1
 
 
-class Neutral(NamedTuple):
-    """An operand that leaves the other as it is."""
-
-    value: int
-    positions: tuple[int, ...]
-
-
 @dataclass(frozen=True)
 class Facts:
     """Integers index the arguments of a call."""
@@ -57,12 +50,11 @@ class Facts:
     asserts: bool = False  # it makes a check that may fail
 
     # Its algebra.
-    neutral: Neutral | None = None
+    neutral: int | None = None  # f(x, this) is x
     is_involution: bool = False  # f(f(x)) is x
     is_idempotent: bool = False  # f(f(x)) is f(x)
     keeps_integers: bool = False  # f(x) is x, if that is an integer
     keeps_equals: bool = False  # f(x, x) is x
-    keeps_same_shape: bool = False  # f(x, ...) is x, if it has the shape of x
     broadcasts: bool = True  # if it is elementwise, its operands do so as NumPy's do
     mixes_rows: bool = False  # it keeps the shape, and mixes elements only along its axes
     fill: int | None = None  # the value of every element of the result

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from relax_cse.ops.reasons import Reason
-from relax_cse.ops.schema import Axes, Convention, Facts, Neutral, Work
+from relax_cse.ops.schema import Axes, Convention, Facts, Work
 
 # These ops only wrap a call of something else, which is what has facts.
 CONVENTIONS = {
@@ -185,15 +185,15 @@ _mark("relax.", "reverse_sequence", axes=Axes("seq_axis"))
 _mark("relax.nn.", "group_norm instance_norm layer_norm rms_norm", axes=Axes("axes"))
 
 # Their algebra.
-_mark("relax.", "add bitwise_or bitwise_xor logical_or logical_xor", neutral=Neutral(0, (1, 0)))
-_mark("relax.", "left_shift right_shift subtract", neutral=Neutral(0, (1,)))
-_mark("relax.", "logical_and multiply", neutral=Neutral(1, (1, 0)))
-_mark("relax.", "divide floor_divide power", neutral=Neutral(1, (1,)))
+_mark("relax.", "add bitwise_or bitwise_xor logical_or logical_xor", neutral=0)
+_mark("relax.", "left_shift right_shift subtract", neutral=0)
+_mark("relax.", "logical_and multiply", neutral=1)
+_mark("relax.", "divide floor_divide power", neutral=1)
 _mark("relax.", "bitwise_not logical_not negative", is_involution=True)
 _mark("relax.", "abs nn.relu", is_idempotent=True)
 _mark("relax.", "ceil floor round trunc", is_idempotent=True, keeps_integers=True)
 _mark("relax.", "bitwise_and maximum minimum", keeps_equals=True)
-_mark("relax.", f"{_RESHAPES} broadcast_to repeat tile", keeps_same_shape=True, spreads=0)
+_mark("relax.", f"{_RESHAPES} broadcast_to repeat tile", spreads=0)
 _mark("relax.", "dequantize ewise_fma outer quantize nn.prelu", broadcasts=False)
 _mark("relax.nn.", "layer_norm log_softmax rms_norm softmax", mixes_rows=True)
 _mark("relax.", "permute_dims", spreads=0)
@@ -313,8 +313,7 @@ _add(
 _DISCO = "runtime.disco."
 _add(
     _DISCO,
-    """allgather allreduce broadcast_from_worker0 cuda_ipc.custom_allreduce gather_to_worker0
-    scatter_from_worker0""",
+    """allgather allreduce broadcast_from_worker0 gather_to_worker0 scatter_from_worker0""",
     Facts(Reason.COLLECTIVE, writes=(-1,)),
 )
 _add(
@@ -324,7 +323,7 @@ _add(
 )
 _add(_DISCO, "send_to_next_group send_to_worker", Facts(Reason.COLLECTIVE))
 _add(_DISCO, "device worker_id worker_rank world_size", _PLAIN)
-_add(_DISCO, "cuda_ipc.alloc_storage empty", Facts(Reason.ALLOCATES))
+_add(_DISCO, "empty", Facts(Reason.ALLOCATES))
 
 # What `RunCodegen` leaves of a group of ops, which only fills its destination.
 OFFLOADED = _PLAIN

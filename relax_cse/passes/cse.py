@@ -19,16 +19,15 @@ import tvm_ffi
 from relax_cse.analysis.effects.effects import Effects, is_recomputed
 from relax_cse.analysis.numbering.classes import Classes, Fit
 from relax_cse.analysis.numbering.values import Values
-from relax_cse.ir.edits import Edits
 from relax_cse.ir.graph import ALIAS, CALL, REFERENCES, Node
 from relax_cse.ir.program import Program
 from relax_cse.ir.walk import ScopedWalk, in_same_function, in_scope, is_reusable, outlasts
-from relax_cse.ir.write import write
 from relax_cse.ops.names import exempt_names
 from relax_cse.ops.reasons import Obstacle, Reason
 from relax_cse.passes.lookalikes import with_lookalikes
 from relax_cse.rewrite import decisions
 from relax_cse.rewrite.decisions import Verdict
+from relax_cse.rewrite.editor import Editor
 from relax_cse.support.collector import paused_collector
 
 NAME = "relax_cse.EliminateCommonSubexpr"
@@ -65,13 +64,13 @@ class Eliminator:
 
     def __init__(
         self,
-        edits: Edits,
+        editor: Editor,
         effects: Effects,
         call_only: bool = False,
         reusable: Callable[[Node, Node], bool] = is_reusable,
     ) -> None:
-        self._graph = graph = edits.graph
-        self._edits = edits
+        self._editor, self._edits = editor, editor.edits
+        self._graph = graph = editor.edits.graph
         self._effects = effects
         self._call_only = call_only
         self._walk = ScopedWalk(graph, reusable)
@@ -157,9 +156,7 @@ class Eliminator:
             self.verdicts.pop()
         self.verdicts.append(Verdict(duplicate, replacement, None, RULE))
         self._values.equate(duplicate, replacement)
-        self._edits.replacements[duplicate] = replacement
-        if fit is Fit.RESPELLED:
-            self._edits.respelled.add(duplicate)
+        self._editor.forward(duplicate, replacement, takes_type=fit is Fit.RESPELLED)
 
     # Two kinds of binding need more: exports of a block, and aliases.
 
@@ -209,15 +206,15 @@ def _eliminate(program: Program, call_only: bool, exempt: frozenset[str]) -> tvm
     effects = Effects(program, exempt)
     rewritten, count = {}, 0
     for name, graph in program.graphs.items():
-        edits = Edits(graph)
-        eliminator = Eliminator(edits, effects, call_only)
+        editor = Editor(graph, effects)
+        eliminator, edits = Eliminator(editor, effects, call_only), editor.edits
         eliminator.run()
         if decisions.is_recording():
             decisions.publish(
                 NAME, name, with_lookalikes(eliminator.verdicts, edits, effects, call_only, RULE)
             )
         if edits.replacements:
-            rewritten[program.mod.get_global_var(name)] = write(edits)
+            rewritten[program.mod.get_global_var(name)] = editor.written()
             count += len(edits.replacements)
     decisions.publish_rewrites(count)
     return program.with_functions(rewritten)

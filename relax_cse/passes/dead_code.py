@@ -28,7 +28,8 @@ def EliminateDeadCode(
 def drop_bindings(sweep: Sweep) -> None:
     """Removes a binding that nothing uses, and that has no effect"""
     for rewriter in sweep.rewriters.values():
-        sweep.analysis.liveness.drop_unused(rewriter.edits, rewriter.admit)
+        for node in sweep.analysis.liveness.unused(rewriter.edits, rewriter.admit):
+            rewriter.editor.drop(node)
 
 
 @step

@@ -11,10 +11,10 @@ from tvm import relax
 from relax_cse.analysis import constants
 from relax_cse.analysis.call_graph import callees_first, name_of, named_indirectly
 from relax_cse.analysis.large_types import with_large_types
-from relax_cse.ir.edits import Edits, Rewrite
+from relax_cse.ir.edits import Rewrite
 from relax_cse.ir.ffi import handle
 from relax_cse.ir.graph import Graph, Node
-from relax_cse.ir.write import write
+from relax_cse.rewrite.editor import Editor
 from relax_cse.rewrite.recipe import Recipe
 from relax_cse.rewrite.rewriter import Sweep
 from relax_cse.rewrite.rule import step
@@ -41,14 +41,14 @@ def merge_functions(sweep: Sweep) -> None:
         if name in candidates:
             function = program.functions[name]
             if name in program.graphs:
-                edits = Edits(program.graphs[name])
-                _rename(edits, renamed, itself=name)
-                function = write(edits) if edits else function
+                editor = Editor(program.graphs[name])
+                _rename(editor, renamed, itself=name)
+                function = editor.written()
             leader = leaders.setdefault(tvm_ffi.StructuralKey(function), name)
             if leader != name and sweep.admit(name):
                 renamed[name] = program.mod.get_global_var(leader)
     for rewriter in sweep.rewriters.values():
-        _rename(rewriter.edits, renamed)
+        _rename(rewriter.editor, renamed)
     sweep.removed = set(renamed)
 
 
@@ -76,11 +76,11 @@ def _is_comparable(graph: Graph, sweep: Sweep) -> bool:
     return not is_exempt and all(constants.is_readable(t) and not is_written(t) for t in tensors)
 
 
-def _rename(edits: Edits, renamed: dict[str, Any], itself: str | None = None) -> None:
-    for mention in edits.graph.globals:
+def _rename(editor: Editor, renamed: dict[str, Any], itself: str | None = None) -> None:
+    for mention in editor.edits.graph.globals:
         name = name_of(mention)
         if type(mention.expr) is tvm.ir.GlobalVar and (name == itself or name in renamed):
-            edits.rewrites[mention] = Rewrite.to(renamed.get(name, _ITSELF))
+            editor.replace(mention, Rewrite.to(renamed.get(name, _ITSELF)))
 
 
 @step
@@ -94,7 +94,7 @@ def merge_constants(sweep: Sweep) -> None:
             if tensor.ndim and node.ty.vdevice is None and not node.scope.sealed:
                 leader = leaders.setdefault(key_of(tensor), node.expr)
                 if handle(leader.value) != handle(tensor) and rewriter.admit(node):
-                    rewriter.edits.rewrites[node] = Rewrite.to(leader)
+                    rewriter.editor.replace(node, Rewrite.to(leader))
 
 
 def _constants(graph: Graph) -> Iterator[Node]:

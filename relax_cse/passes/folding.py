@@ -142,7 +142,7 @@ class _Plan:
         for node, obstacle in self._found.refusals.items():
             self._rewriter.refuse(node, None, obstacle)
 
-    def _store(self, node: Node, constant: Any) -> None:
+    def _store(self, node: Node, constant: relax.Expr) -> None:
         rewriter = self._rewriter
         value = rewriter.copy(node.ty, constant) if rewriter.is_returned(node) else constant
-        rewriter.edits.rewrites[node] = Rewrite.to(value)
+        rewriter.editor.replace(node, Rewrite.to(value))

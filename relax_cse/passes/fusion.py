@@ -13,10 +13,11 @@ from relax_cse.ir import ffi
 from relax_cse.ir.ffi import handle, items, op_name
 from relax_cse.ops.facts import Work, facts_of, ops_where
 from relax_cse.rewrite.driver import Matcher
+from relax_cse.rewrite.graph import RuleGraph
 from relax_cse.rewrite.recipe import Recipe
 from relax_cse.rewrite.rewriter import Sweep
 from relax_cse.rewrite.rule import rule, step
-from relax_cse.rules.terms import Graph, has_shape_of, is_inline_scalar, sole
+from relax_cse.rules.terms import has_shape_of, is_inline_scalar, sole_producer
 from relax_cse.support.tvm_lock import building
 
 NAME = "relax_cse.FuseEpilogues"
@@ -42,7 +43,7 @@ def fuse_epilogues(sweep: Sweep) -> None:
     build = functools.cache(lambda key: _built(key.key))
 
     @rule(*_ELEMENTWISE)
-    def fuse_epilogues(call: Any, graph: Graph) -> Any:
+    def fuse_epilogues(call: relax.Call, graph: RuleGraph) -> Any:
         chain: dict[Any, Any] = {}
         if not _is_fusable(graph, call) or not _extend(graph, call, chain):
             return None
@@ -51,20 +52,20 @@ def fuse_epilogues(sweep: Sweep) -> None:
             return None
         name, kernel, arguments = found
         args = [inputs[each] if type(each) is int else each for each in arguments]
-        return relax.call_tir(graph.context.kernel(name, kernel), args, call.ty)
+        return relax.call_tir(graph.kernel(name, kernel), args, call.ty)
 
     for rewriter in sweep.rewriters.values():
         matcher = Matcher(rewriter, [fuse_epilogues])
         # Last first, so that each chain is met at its end.
         for node in reversed(rewriter.graph.nodes):
-            if matcher.context.draft.users(node) or node not in rewriter.graph.users:
+            if matcher.graph.draft.users(node) or node not in rewriter.graph.users:
                 matcher.visit(node)
 
 
 FUSION = Recipe("FuseEpilogues", [fuse_epilogues])
 
 
-def _is_fusable(graph: Graph, call: Any) -> bool:
+def _is_fusable(graph: RuleGraph, call: relax.Call) -> bool:
     if facts_of(op_name(call)).cancels and graph.same(*call.args):
         return False  # TVM would take `x - x` for zero, which it is not for a NaN
     tensors = (each.ty for each in (call, *call.args) if isinstance(each, relax.Var | relax.Call))
@@ -74,13 +75,17 @@ def _is_fusable(graph: Graph, call: Any) -> bool:
     )
 
 
-def _extend(graph: Graph, call: Any, chain: dict[Any, Any], room: int = _MAX_CHAIN - 1) -> int:
+def _extend(graph: RuleGraph, call: Any, chain: dict[Any, Any], room: int = _MAX_CHAIN - 1) -> int:
     """Add to `chain` the calls that only `call` needs, by variable and each after its operands."""
     start = len(chain)
     for arg in call.args:
         has_head = any(op_name(each) in _HEADS for each in chain.values())
         left = room - (len(chain) - start)
-        inner = sole(graph, arg, *_ELEMENTWISE, *(() if has_head else _HEADS)) if left else None
+        inner = (
+            sole_producer(graph, arg, *_ELEMENTWISE, *(() if has_head else _HEADS))
+            if left
+            else None
+        )
         if inner is None or arg in chain or not _is_fusable(graph, inner):
             continue
         if op_name(inner) in _OVERFLOWING and graph.dtype(arg).endswith(("int32", "int64")):
@@ -112,7 +117,7 @@ def _as_function(chain: list[tuple[Any, Any]]) -> tuple[Any, list[Any]]:
     return relax.Function(params, body).with_attr("global_symbol", "main"), inputs
 
 
-def _built(function: Any) -> tuple[str, Any, list[Any]] | None:
+def _built(function: relax.Function) -> tuple[str, Any, list[Any]] | None:
     """A name, the kernel, and its arguments as constants or positions. None for several."""
     mod = tvm.IRModule({"main": function})
     if not relax.analysis.check_well_formed(mod):  # it names a size that no operand defines

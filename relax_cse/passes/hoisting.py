@@ -155,7 +155,8 @@ class _Hoister:
         pairs = self._worthwhile(self._pairs[owner])
         pairs = {node: other for node, other in pairs.items() if self._rewriter.admit(node, other)}
         self._merged |= pairs
-        self._rewriter.edits.hoisted |= dict.fromkeys(pairs.values(), owner)
+        for partner in pairs.values():
+            self._rewriter.editor.move_before(partner, owner)
         return sorted(pairs.values(), key=lambda partner: partner.position)
 
     def _worthwhile(self, pairs: dict[Node, Node]) -> dict[Node, Node]:
@@ -177,8 +178,7 @@ class _Hoister:
         """A partner that has left one `if` may be the duplicate in the next."""
         edits = self._rewriter.edits
         for node, partner in reversed(self._merged.items()):
-            edits.replacements[node] = edits.replacements.get(partner, partner)
-            edits.hoisted.pop(node, None)
+            self._rewriter.editor.forward(node, edits.replacements.get(partner, partner))
 
     def _promote(self) -> None:
         """Make each block-local partner an output of its block, if it is needed beyond it."""
@@ -197,7 +197,7 @@ class _Hoister:
                     for user in _naming(node, users)
                 )
             ):
-                edits.promoted[partner] = partner.var.name
+                self._rewriter.editor.make_output(partner, partner.var.name)
 
 
 class _Anticipator(_Hoister):
@@ -207,7 +207,7 @@ class _Anticipator(_Hoister):
     """
 
     def run(self) -> None:
-        rewriter, edits = self._rewriter, self._rewriter.edits
+        rewriter = self._rewriter
         members: defaultdict[Node, deque[Node]] = defaultdict(lambda: deque(maxlen=_MAX_PARTNERS))
         for node in rewriter.graph.nodes:
             leader, body = self._classes.add(node), node.scope.body
@@ -228,7 +228,7 @@ class _Anticipator(_Hoister):
         for owner, pairs in self._pairs.items():
             for node in self._worthwhile(pairs).values():
                 if rewriter.admit(node):
-                    edits.hoisted[node] = owner
+                    rewriter.editor.move_before(node, owner)
         self._promote()
 
     def _sibling_around(self, node: Node, body: Scope) -> Node | None:

@@ -9,13 +9,13 @@ from tvm import relax
 
 from relax_cse.analysis.module import Analysis, analyse
 from relax_cse.ir import ffi
-from relax_cse.ir.edits import Edits, Rewrite
+from relax_cse.ir.edits import Rewrite
 from relax_cse.ir.ffi import handle
 from relax_cse.ir.graph import ALIAS, CALL, FIELD, LITERAL, TUPLE, Graph, Node
 from relax_cse.ir.symbols import Mentions, may_occur_in_types
 from relax_cse.ir.type_graph import definable_symbols
-from relax_cse.ir.write import write
 from relax_cse.ops.facts import facts_of
+from relax_cse.rewrite.editor import Editor
 from relax_cse.rewrite.rewriter import Options, Rewriter
 from relax_cse.support.arguments import names
 
@@ -92,7 +92,7 @@ class _Lifter:
     def __init__(self, graph: Graph, analysis: Analysis) -> None:
         self.graph, self._analysis = graph, analysis
         self.twins: dict[Node, Node] = {}  # of each fixed value, in the first function that shares
-        self._edits = Edits(graph)
+        self._editor = Editor(graph)
         self._rewriter = Rewriter(graph, analysis, Options(), "")
         self._mentions = Mentions()
         body, count = graph.root.bodies[0], int(graph.root.expr.attrs["num_input"])
@@ -163,7 +163,7 @@ class _Lifter:
     def lift(self, common: set[Node]) -> list[Node]:
         """Drops the work that is `common`, and returns the twins of what it then lacks."""
         self._lifted = {node: None for node in self._lifted if self.twins.get(node) in common}
-        dropped, derived = self._edits.dropped, {*self._weights}
+        dropped, derived = self._editor.edits.dropped, {*self._weights}
         for node in self._lifted:
             fields = (f for each in node.operands if each.var is None for f in each.operands)
             if not derived.isdisjoint((*node.operands, *fields)):
@@ -171,11 +171,11 @@ class _Lifter:
         # What is made of constants alone stays too, wherever it is needed.
         for node in reversed(self._lifted):
             if node in derived or not self._is_needed(node, dropped):
-                dropped.add(node)
+                self._editor.drop(node)
         for node in self.graph.nodes:
             if node.op == _STOP and node.binding is not None:
-                self._edits.rewrites[node] = Rewrite(node.operands, lambda _, x: x)
-        self._body = (write(self._edits) if self._edits else self.graph.root.expr).body
+                self._editor.replace(node, Rewrite(node.operands, lambda _, x: x))
+        self._body = self._editor.written().body
         return [self.twins[node] for node in derived if self._is_needed(node, dropped)]
 
     def lost_sizes(self, passed: list[Node]) -> list[int]:

@@ -43,7 +43,8 @@ def ApplyRules(
 
 
 def users_rules(rules: Iterable[Rule]) -> Recipe:
-    return Recipe("ApplyRules", checked(rules), is_foreign=True)
+    listed = checked(rules)
+    return Recipe("ApplyRules", listed, is_foreign=not all(each.is_built_in for each in listed))
 
 
 IDENTITIES = Recipe("EliminateIdentities", [*identities.RULES, drop_aliases, localise_outputs])
@@ -104,7 +105,9 @@ def Simplify(
 def operand_order() -> Recipe:
     """`declare` may have added to the ops that commute."""
     ops = {*ops_where(lambda facts: facts.mirror)} & {*tvm.ir.Op.list_op_names()}
-    return Recipe("OrderOperands", [rule(*ops)(algebra.order_operands)])
+    return Recipe(
+        "OrderOperands", [rule(*ops, examples=[lambda x, y: -y + x])(algebra.order_operands)]
+    )
 
 
 def OrderOperands(*, fast_math: bool = False, exempt: Iterable[str] = ()) -> tvm.transform.Pass:

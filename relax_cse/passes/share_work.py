@@ -52,7 +52,7 @@ class _CrossBlockEliminator(Eliminator):
 
     def __init__(self, rewriter: Rewriter) -> None:
         reusable = functools.partial(is_reusable_as_output, rewriter.graph, rewriter.edits.mentions)
-        super().__init__(rewriter.edits, rewriter.effects, reusable=reusable)
+        super().__init__(rewriter.editor, rewriter.effects, reusable=reusable)
         self._rewriter = rewriter
 
     def _visit_alias(self, alias: Node) -> None:
@@ -78,7 +78,7 @@ class _CrossBlockEliminator(Eliminator):
             if sizes and self._can_spell(cast, sizes.values()) and self._rewriter.admit(cast):
                 for symbol, size in sizes.items():
                     size = ffi.substitute(size, self._edits.symbols)
-                    self._edits.symbols[symbol] = size
+                    self._editor.replace_symbol(symbol, size)
                     if isinstance(size, relax.Var):
                         self._values.symbols[symbol] = size
                 return
@@ -107,12 +107,12 @@ def _weigh(rewriter: Rewriter) -> None:
 
     A duplicate that stays still equals its original, so the merges that rest on that hold.
     """
-    edits, scales = rewriter.edits, Scales(rewriter)
+    editor, edits, scales = rewriter.editor, rewriter.edits, Scales(rewriter)
     users: defaultdict[Node, list[Node]] = defaultdict(list)
     for node in (
         edits.graph.backwards(edits.replacements.__contains__) if edits.replacements else ()
     ):
-        if original := edits.replacements.pop(node, None):
+        if original := editor.take_back(node):
             is_used = node in users or may_occur_in_types(node)
             reason = (
                 _reason_to_keep(rewriter, scales, node, original, users[node]) if is_used else None
@@ -121,11 +121,11 @@ def _weigh(rewriter: Rewriter) -> None:
                 rewriter.refuse(node, original, Obstacle(reason, node))
             elif rewriter.admit(node, None if reason else original):
                 if reason:
-                    edits.rewrites[node] = Rewrite([original], rewriter.copy)
+                    editor.replace(node, Rewrite([original], rewriter.copy))
                 else:
-                    edits.replacements[node] = original
+                    editor.forward(node, original)
                 if is_used and not in_scope(original, node):
-                    edits.promoted[original] = original.var.name
+                    editor.make_output(original, original.var.name)
         if node in edits.replacements or node in edits.rewrites:
             continue
         for operand in node.operands:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import tvm
@@ -25,6 +26,7 @@ from relax_cse.rewrite.rule import Rule
 from relax_cse.support.arguments import count, names, truth
 
 NAME = "relax_cse.Optimize"
+_CHANGE_FUNCTIONS = {"drop_functions", "merge_functions", "prune_signatures"}
 
 
 def recipes(fold: Recipe, rules: Iterable[Rule] = ()) -> list[Recipe]:
@@ -88,8 +90,14 @@ class Pipeline(PassManager):
         entries = names("entry_functions", entry_functions or ())
         options = Options(exempt_names(exempt), separate_outputs, fast_math, disabled, entries)
         self._limit = None if rewrite_limit is None else count("rewrite_limit", rewrite_limit)
+        wanted = [each for each in listed if each.name not in unwanted]
+        self._early: dict[str, tvm.transform.Pass] = {}
+        # A user's rule may come to call any function, so none goes until the rules have run.
+        if not all(rule.is_built_in for each in wanted for rule in each.rules):
+            keeping = replace(options, disabled=disabled | _CHANGE_FUNCTIONS)
+            self._early = {PREFIX + each.name: each.under(keeping) for each in wanted}
         super().__init__(
-            [each.under(options) for each in listed if each.name not in unwanted],
+            [each.under(options) for each in wanted],
             fixed_point=True,
             max_rounds=max_rounds,
             verify=verify,
@@ -103,9 +111,10 @@ class Pipeline(PassManager):
 
     def _phases(self, passes: list[tvm.transform.Pass]) -> list[list[tvm.transform.Pass]]:
         # No pass can see into a kernel, so fusion waits until the others are done.
-        if passes and passes[-1].info.name == PREFIX + FUSION.name:
-            return [passes[:-1], [passes[-1], *passes[:-1]]]
-        return [passes]
+        fusion = [each for each in passes if each.info.name == PREFIX + FUSION.name]
+        others = passes[: len(passes) - len(fusion)]
+        early = [self._early[each.info.name] for each in others if self._early]
+        return [phase for phase in (early, others, fusion and fusion + others) if phase]
 
 
 def Optimize(

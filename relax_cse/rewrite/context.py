@@ -5,7 +5,7 @@ from typing import Any
 
 import tvm
 import tvm_ffi
-from tvm import tirx
+from tvm import relax, tirx
 
 from relax_cse.analysis import types
 from relax_cse.ir import ffi
@@ -57,7 +57,7 @@ class Context:
             node = draft.results[node]
         return draft.value(node)
 
-    def tensor(self, expr: Any) -> Any:
+    def tensor(self, expr: relax.Expr) -> Any:
         """The constant that `expr` is, unless that may be written."""
         if node := self.draft.node(expr):
             value = self.value(node)
@@ -67,15 +67,6 @@ class Context:
         if type(expr) is not tvm.ir.GenericConst or not isinstance(expr.value, tvm.runtime.Tensor):
             return None
         return None if self.effects.is_written_constant(expr.value) else expr.value
-
-    def position(self, expr: Any) -> int | None:
-        """Of the binding of a variable."""
-        return node.position if (node := self.draft.node(expr)) else None
-
-    def called_kernel(self, call: Any) -> tirx.PrimFunc | None:
-        """That of a `call_tir`, if it was in the module before this sweep."""
-        found = self.rewriter.analysis.program.functions.get(getattr(call.args[0], "name_hint", ""))
-        return found if type(found) is tirx.PrimFunc else None
 
     def kernel(self, name: str, kernel: tirx.PrimFunc) -> tvm.ir.GlobalVar:
         """A name by which to call `kernel`. It joins the module with the first call of it."""

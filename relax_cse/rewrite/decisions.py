@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from relax_cse.ir.ffi import handle
 from relax_cse.ir.graph import ALIAS, Node
 from relax_cse.ops.reasons import Obstacle, Reason
-from relax_cse.rewrite.names import owner_of
+from relax_cse.rewrite.names import described, owner_of
 
 _WHY = {
     Reason.IMPURE: "{subject} has side effects",
@@ -124,7 +124,7 @@ def is_recording() -> bool:
 def publish(pass_name: str, function: str, verdicts: Iterable[Verdict]) -> None:
     """Put verdicts into words, if anyone is recording."""
     if records := _records.get():
-        decisions = [_decision(pass_name, function, each) for each in verdicts]
+        decisions = [decision_of(pass_name, function, each) for each in verdicts]
         for record in records:
             record.decisions += decisions
 
@@ -134,7 +134,7 @@ def publish_rewrites(count: int) -> None:
         record.rewrites.append(count)
 
 
-def _decision(pass_name: str, function: str, verdict: Verdict) -> Decision:
+def decision_of(pass_name: str, function: str, verdict: Verdict) -> Decision:
     node, earlier, obstacle, rule = verdict
     subject = _describe(node) if node else f"function `{function}`"
     if earlier:
@@ -170,8 +170,7 @@ def _line(node: Node) -> int | None:
 def _describe(node: Node) -> str:
     # TVMScript names the result of a bare call `_`.
     if node.var is not None and node.var.name not in ("", "_"):
-        owner = owner_of(node.var.name)
-        return f"`{owner}`" if owner == node.var.name else f"a part of `{owner}`"
+        return described(node.var)
     if node.op is None and not node.operands:
         return "an inline value"
     for callee in node.operands[:1]:

@@ -8,8 +8,7 @@ from tvm import relax
 from relax_cse.ir import ffi
 from relax_cse.ir.edits import Edits
 from relax_cse.ir.ffi import handle
-from relax_cse.ir.graph import CALL, FIELD, IF, PARAM, TUPLE, Node
-from relax_cse.rewrite.rule import form
+from relax_cse.ir.graph import CALL, FIELD, IF, PARAM, TUPLE, Node, form
 
 
 class Draft:
@@ -26,7 +25,7 @@ class Draft:
         self._users: dict[Node, dict[Node, None]] = {}  # only where they may have changed
         self._exprs: dict[Node, Any] = {}
 
-    def node(self, expr: Any) -> Node | None:
+    def node(self, expr: relax.Expr) -> Node | None:
         """That of a variable."""
         key = handle(expr)
         return self.graph.variables.get(key) or self._variables.get(key)

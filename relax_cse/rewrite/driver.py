@@ -4,14 +4,16 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
-from relax_cse.ir.graph import Boundary, Node
+from tvm import relax
+
+from relax_cse.ir.graph import Boundary, Node, form
 from relax_cse.ops.reasons import Reason
 from relax_cse.rewrite.context import Context
 from relax_cse.rewrite.graph import NoMatch, RuleGraph
 from relax_cse.rewrite.names import owner_of
 from relax_cse.rewrite.replacement import Outcome, Refusal, Replacer
 from relax_cse.rewrite.rewriter import Rewriter
-from relax_cse.rewrite.rule import Rule, form
+from relax_cse.rewrite.rule import Rule
 from relax_cse.support import trampoline
 from relax_cse.support.trampoline import Recursive
 
@@ -29,19 +31,19 @@ class Matcher:
     def __init__(self, rewriter: Rewriter, rules: Iterable[Rule]) -> None:
         self._rewriter = rewriter
         self._rules: dict[str | None, list[Rule]] = defaultdict(list)
-        for rule in rules:
-            for op in rule.ops:
-                self._rules[op].append(rule)
+        for case in (case for rule in rules for case in rule.cases):
+            for op in case.ops:
+                self._rules[op].append(case)
         self._chosen: dict[Any, list[Rule]] = {}  # by op, and those of its operands
-        self.context = Context(rewriter)
-        self.graph = RuleGraph(self.context)
-        self._replacer = Replacer(self.context)
+        self._context = Context(rewriter)
+        self.graph = RuleGraph(self._context)
+        self._replacer = Replacer(self._context)
 
     def run(self) -> None:
         rules = self._rules
         for step in self._rewriter.graph.steps:
             if type(step) is Boundary:
-                self.context.conditions.cross(step)
+                self._context.conditions.cross(step)
             elif form(step) in rules:  # type: ignore[arg-type]
                 self.visit(step)  # type: ignore[arg-type]
 
@@ -64,7 +66,7 @@ class Matcher:
 
     def _match(self, node: Node) -> list[Node] | None:
         """The nodes that have come of the first rule to apply. Of refusals, the first is kept."""
-        context, rewriter = self.context, self._rewriter
+        context, rewriter = self._context, self._rewriter
         if (op := form(context.draft.value(node))) not in self._rules or node.origin:
             return None
         key = op, frozenset(context.draft.operand_forms(node))
@@ -92,8 +94,8 @@ class Matcher:
             rewriter.refuse(node, refusal.earlier, refusal.obstacle)
         return None
 
-    def _try(self, rule: Rule, node: Node, expr: Any) -> Outcome:
-        self.context.seen.clear()
+    def _try(self, rule: Rule, node: Node, expr: relax.Expr) -> Outcome:
+        self._context.seen.clear()
         try:
             result = rule.function(expr, self.graph)
             self._rewriter.rule = rule.name

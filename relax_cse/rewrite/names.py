@@ -2,6 +2,9 @@
 
 import functools
 
+import tvm
+from tvm import relax
+
 from relax_cse.ops.names import op_names
 
 _UNNAMED = "value"
@@ -21,3 +24,11 @@ def owner_of(name: str) -> str:
 @functools.cache
 def _prefixes() -> frozenset[str]:
     return frozenset({_UNNAMED, *(name.rpartition(".")[2] for name in op_names())})
+
+
+def described(value: object) -> str:
+    """A variable by its user's name, and anything else as it prints."""
+    if not isinstance(value, relax.Var):
+        return "a constant" if isinstance(value, tvm.ir.GenericConst) else f"`{value}`"
+    owner = owner_of(value.name)
+    return f"`{owner}`" if owner == value.name else f"a part of `{owner}`"

@@ -18,13 +18,23 @@ from relax_cse.support.trampoline import Recursive
 class Proposal:
     """The new value of `site`. Each inner call gets a variable of its own, just ahead of it."""
 
-    def __init__(self, result: Any, site: Node, draft: Draft, builder: relax.BlockBuilder) -> None:
+    def __init__(
+        self,
+        result: relax.Expr,
+        site: Node,
+        draft: Draft,
+        builder: relax.BlockBuilder,
+        earlier: "Proposal | None" = None,
+    ) -> None:
+        """It may name what the `earlier` proposal of the same rewrite has bound."""
         if not isinstance(result, tvm.ir.Expr):
             raise TypeError(f"it must return a Relax expression or None, not {result!r}")
         self._site = site
         self._draft = draft
         self._builder = builder
         self._made: dict[int, tuple[Any, Node]] = {}  # by handle, since parts may be shared
+        self._shared: dict[int, Node] = earlier.variables() if earlier else {}
+        self._earlier = earlier  # which keeps those handles valid
         self._bound: dict[int, Any] = {}  # the values of its own variables
         self.nodes: dict[Node, None] = {}  # the new ones, each after its operands
         self.leaves: dict[Node, None] = {}  # the variables of the function that it names
@@ -47,9 +57,14 @@ class Proposal:
         parts = (node.expr if node.kind is LITERAL else node.expr.ty for node in own)
         return frozenset().union(*map(self._draft.edits.mentions.within, parts))
 
+    def variables(self) -> dict[int, Node]:
+        """By the handle of each part of the rule's result, the binding that now holds it."""
+        own = {key: node for key, (_, node) in self._made.items() if node.var is not None}
+        return self._shared | {k: self._site if x is self.root else x for k, x in own.items()}
+
     def _node(self, expr: Any, is_root: bool = False) -> Recursive[Node]:
         key = handle(expr)
-        if node := self._draft.node(expr):
+        if node := self._draft.node(expr) or self._shared.get(key):
             node = self._draft.edits.operand(node, self._site)
             self.leaves[node] = None
             return node
@@ -65,7 +80,7 @@ class Proposal:
             self._made[key] = expr, node
         return self._made[key][1]
 
-    def _new(self, expr: Any) -> Recursive[Node]:
+    def _new(self, expr: relax.Expr) -> Recursive[Node]:
         kind, op, parts = read.outline(expr)
         if kind not in (CALL, TUPLE, FIELD, LITERAL):
             raise TypeError(f"it must return calls of ops, not a {type(expr).__name__}")

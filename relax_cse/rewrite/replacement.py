@@ -21,8 +21,10 @@ from relax_cse.ir.edits import Rewrite
 from relax_cse.ir.ffi import handle
 from relax_cse.ir.graph import CALL, IF, LITERAL, Body, Node
 from relax_cse.ir.walk import in_same_function, may_name, outlasts, sees_symbols
+from relax_cse.ops.facts import facts_of
 from relax_cse.ops.reasons import Obstacle, Reason
 from relax_cse.rewrite.context import Context
+from relax_cse.rewrite.patterns.equation import Several
 from relax_cse.rewrite.proposal import Proposal
 
 
@@ -50,28 +52,66 @@ class Replacer:
         self._effects = context.effects
         self._builder = relax.BlockBuilder()
 
-    def replace(self, node: Node, result: Any) -> Outcome:
+    def replace(self, node: Node, result: relax.Expr | Several) -> Outcome:
         if node.kind is IF:
             return self._rebranch(node, result)
-        new = Proposal(result, node, self._draft, self._builder)
-        if types.contradicts(new.type, node.expr.ty):
-            raise TypeError(f"it changes a type from {node.expr.ty} to {new.type}")
-        if new.is_variable and node.pattern is not None:
-            return None  # the cast would be lost
-        if not new.is_variable and ffi.structural_equal(new.root.expr, self._draft.expr(node)):
+        if isinstance(result, Several):
+            return self._replace_several(result)
+        if (new := self._proposed(node, result)) is None:
             return None
         earlier = new.root if new.is_variable else None
         if obstacle := next(filter(None, self._obstacles(node, new)), None):
-            if (
-                obstacle.reason is Reason.OUTPUT
-                and earlier
-                and self._is_worth_a_copy(node, earlier)
-            ):
+            is_output = obstacle.reason is Reason.OUTPUT
+            if is_output and earlier and self._is_worth_a_copy(node, earlier):
                 return self.replace(node, self._rewriter.copy(earlier.ty, earlier.var))
             return Refusal(earlier, obstacle)
         if not self._rewriter.admit(node, earlier):
             return None
         return self._commit(node, new)
+
+    def _proposed(
+        self, node: Node, result: relax.Expr, earlier: Proposal | None = None
+    ) -> Proposal | None:
+        """None if it would change nothing, or lose a cast."""
+        new = Proposal(result, node, self._draft, self._builder, earlier)
+        if types.contradicts(new.type, node.expr.ty):
+            raise TypeError(f"it changes a type from {node.expr.ty} to {new.type}")
+        if new.is_variable:
+            return new if node.pattern is None else None
+        return None if ffi.structural_equal(new.root.expr, self._draft.expr(node)) else new
+
+    def _replace_several(self, result: Several) -> Outcome:
+        """All or none. The driver meets the later bindings again, but not what is new in them."""
+        site, proposals, last = self._context.site, {}, None
+        for node, value in result.values.items():
+            if (new := self._proposed(node, value, last)) is not None:
+                proposals[node] = last = new
+        for node, new in proposals.items():
+            if obstacle := self._is_too_early(site, new) or next(
+                filter(None, self._obstacles(node, new)), None
+            ):
+                return Refusal(None, obstacle)
+        if not proposals or not self._rewriter.admit(site):
+            return None
+        made = {node: self._commit(node, new) for node, new in proposals.items()}
+        for node in made.keys() - {site}:
+            self._draft.edits.inserted.setdefault(node, []).extend(proposals[node].inner)
+        return made.get(site, [])
+
+    def _is_too_early(self, site: Node, new: Proposal) -> Obstacle | None:
+        """Work of a later binding may now be done at the site, ahead of any write or check."""
+        for later in (seen for seen in self._context.seen if seen.position > site.position):
+            for value in self._named_by(later):
+                if write := self._effects.clobbered(value, site, later):
+                    return write
+        may_fault = (facts_of(each.op).divides or facts_of(each.op).indexes for each in new.nodes)
+        if any(may_fault):
+            end = max(seen.position for seen in self._context.seen)
+            steps = self._draft.graph.steps[site.position : end]
+            must_run = self._rewriter.analysis.liveness.must_run
+            checks = (each for each in steps if isinstance(each, Node) and must_run(each))
+            return next((Obstacle(Reason.CHECKS, check) for check in checks), None)
+        return None
 
     def _obstacles(self, node: Node, new: Proposal) -> Iterator[Obstacle | None]:
         yield self._changes_type(node, new)
@@ -109,11 +149,18 @@ class Replacer:
         if node.pattern is None and must_run(self._draft.value(node)):
             return Obstacle(Reason.CHECKS, node)
         for each in new.nodes:
-            if barrier := self._effects.barrier(each):
+            if (barrier := self._effects.barrier(each)) and not self._is_vouched_for(each):
                 return barrier
             if each.is_tensor_constant and self._effects.may_be_pooled(each.expr.ty):
                 return Obstacle(Reason.CONSTANT_WRITTEN, node)
         return None
+
+    def _is_vouched_for(self, call: Node) -> bool:
+        """A rule that calls an undeclared packed function as pure says that it only computes."""
+        if call.op not in ("relax.call_dps_packed", "relax.call_pure_packed"):
+            return False
+        effect = self._effects.calls.effect(call)
+        return effect.barrier is Reason.UNKNOWN and not effect.leaks
 
     def _is_out_of_scope(self, node: Node, new: Proposal) -> Obstacle | None:
         graph = self._draft.graph
@@ -152,7 +199,7 @@ class Replacer:
         for each in held:  # which grows
             if each in new.nodes and each not in opened:
                 opened.add(each)
-                held += holds(each, calls)
+                held += () if self._is_vouched_for(each) else holds(each, calls)
         old = [
             each
             for each in held

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import tvm
+from tvm import relax
 
 from relax_cse.analysis import types
 from relax_cse.analysis.effects.outputs import Outputs
@@ -16,10 +17,10 @@ from relax_cse.ir import ffi
 from relax_cse.ir.edits import Edits
 from relax_cse.ir.graph import CALL, Graph, Node
 from relax_cse.ir.program import is_public
-from relax_cse.ir.write import write
 from relax_cse.ops.facts import Work, facts_of
 from relax_cse.ops.reasons import Obstacle
 from relax_cse.rewrite.decisions import Verdict
+from relax_cse.rewrite.editor import Editor
 
 _COPYABLE = frozenset(
     """bool int8 int16 int32 int64 uint8 uint16 uint32 uint64
@@ -61,7 +62,8 @@ class Rewriter:
         self.analysis = analysis
         self.options = options
         self.effects = analysis.effects
-        self.edits = Edits(graph)
+        self.editor = Editor(graph, analysis.effects)
+        self.edits = self.editor.edits
         self.verdicts: list[Verdict] = []
         self.kernels: dict[tvm.ir.GlobalVar, Any] = {}  # the new ones that it now calls
         self.rule = rule  # the one at work
@@ -100,7 +102,7 @@ class Rewriter:
         outputs = self.outputs(node)
         return outputs is not None and outputs.is_returned(node)
 
-    def copying_op(self, ty: Any) -> str | None:
+    def copying_op(self, ty: tvm.ir.Type) -> str | None:
         """An op that gives a copy when both its operands are one tensor.
 
         Relax has no op for a copy, and lowering turns any kernel that only copies into a view.
@@ -111,7 +113,7 @@ class Rewriter:
             return None
         return "relax.logical_or" if dtype == "bool" else "relax.maximum"
 
-    def copy(self, ty: Any, source: Any) -> Any:
+    def copy(self, ty: tvm.ir.Type, source: relax.Expr) -> Any:
         return ffi.call_of(self.copying_op(ty) or "")(ty, source, source)
 
 
@@ -162,7 +164,7 @@ class Sweep:
                 var = (
                     self.retyped[name] if edits.signature else self.program.mod.get_global_var(name)
                 )
-                functions[var] = write(edits)
+                functions[var] = rewriter.editor.written()
             edits.rewrites.clear()  # a builder may refer to its rewriter, which makes a cycle
         return self.program.with_functions(functions, {*self.removed, *self.retyped})
 
@@ -171,7 +173,7 @@ class Sweep:
         if edits.replacements or edits.rewrites or edits.values:
             new = {node for nodes in edits.inserted.values() for node in nodes}
             orphans = edits.graph.users.keys() | edits.replacements.keys() | new
-            self.analysis.liveness.drop_unused(edits, orphans.__contains__)
+            edits.dropped.update(self.analysis.liveness.unused(edits, orphans.__contains__))
 
 
 def _mixes_dtypes(call: Node) -> bool:

@@ -1,27 +1,22 @@
 """Calls whose result is one of their operands, or an operand of the call that they undo."""
 
-import math
-from typing import Any
+from collections.abc import Iterator
 
 from tvm import relax
+from tvm.relax import op
 
 from relax_cse.analysis.types import is_integer_tensor
 from relax_cse.ir.ffi import op_name
 from relax_cse.ops.facts import facts_of, ops_where
-from relax_cse.rewrite.rule import rule
-from relax_cse.rules.terms import (
-    UNIFORM,
-    Graph,
-    axes,
-    equal,
-    has_shape_of,
-    is_inline_scalar,
-    order,
-    size,
-)
+from relax_cse.rewrite.graph import RuleGraph
+from relax_cse.rewrite.rule import Rule, family, rule
+from relax_cse.rules.terms import axes, has_shape_of, is_inline_scalar, op_named, size
+from relax_cse.sizes.arithmetic import equal
 
-_INVOLUTIONS = ops_where(lambda facts: facts.is_involution)
-_IDEMPOTENT = ops_where(lambda facts: facts.is_idempotent)
+_INVOLUTIONS = map(op_named, ops_where(lambda facts: facts.is_involution))
+_IDEMPOTENT = map(op_named, ops_where(lambda facts: facts.is_idempotent))
+_ROUNDINGS = map(op_named, ops_where(lambda facts: facts.keeps_integers))
+_KEEP_EQUALS = map(op_named, ops_where(lambda facts: facts.keeps_equals))
 # For each dtype, those that hold every one of its values.
 WIDER = {
     "bool": "int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64",
@@ -36,22 +31,54 @@ WIDER = {
 }
 
 
-@rule(*ops_where(lambda facts: facts.keeps_same_shape))
-def same_shape(call: Any, graph: Graph) -> Any:
+def holds_every_value(wide: str, narrow: str) -> bool:
+    return wide in WIDER.get(narrow, "").split()
+
+
+def is_not_broadcast(x: relax.Expr, call: relax.Call, graph: RuleGraph) -> bool:
+    return has_shape_of(graph, x, call)
+
+
+def just_x(x: relax.Expr) -> relax.Expr:
+    return x
+
+
+def _is_well_typed(x: relax.Expr, call: relax.Call, graph: RuleGraph) -> bool:
+    """Whether the op means, for this dtype, what its rule takes it to."""
+    if op_name(call) == "relax.floor_divide":
+        return is_integer_tensor(call.ty)
+    return op_name(call).startswith("relax.logical") == (graph.dtype(x) == "bool")
+
+
+@rule(
+    lambda x, shape: op.reshape(x, shape),
+    lambda x, shape: op.broadcast_to(x, shape),
+    lambda x: op.flatten(x),
+    lambda x: op.nn.batch_flatten(x),
+    lambda x, axis: op.squeeze(x, axis),
+    lambda x, axis: op.expand_dims(x, axis),
+    lambda x, repeats, axis: op.repeat(x, repeats, axis),
+    lambda x, repeats: op.tile(x, repeats),
+    where=is_not_broadcast,
+)
+def same_shape(x: relax.Expr) -> relax.Expr:
     """reshape(x, shape of x) = x"""
-    return call.args[0] if has_shape_of(graph, call.args[0], call) else None
+    return x
 
 
-@rule("relax.permute_dims")
-def idle_permute(call: Any, graph: Graph) -> Any:
-    """permute(x) = x, if it swaps only axes of size one"""
-    x, moved = call.args[0], enumerate(order(graph, call))
+def _swaps_only_ones(x: relax.Expr, order: list[int] | None, graph: RuleGraph) -> bool:
     sizes = graph.shape(x)
-    return x if all(old == new or equal(sizes[old], 1) for new, old in moved) else None
+    return all(old == new or equal(sizes[old], 1) for new, old in enumerate(order or ()))
+
+
+@rule(lambda x, order: op.permute_dims(x, order), where=_swaps_only_ones)
+def idle_permute(x: relax.Expr) -> relax.Expr:
+    """permute(x) = x, if it swaps only axes of size one"""
+    return x
 
 
 @rule("relax.strided_slice")
-def whole_slice(call: Any, graph: Graph) -> Any:
+def whole_slice(call: relax.Call, graph: RuleGraph) -> relax.Expr | None:
     """x[0:n] = x"""
     x, *lists = call.args
     listed, begins, ends, *steps = ([*map(size, graph.fields(each))] for each in lists)
@@ -66,95 +93,92 @@ def whole_slice(call: Any, graph: Graph) -> Any:
     return x
 
 
-@rule("relax.nn.pad")
-def no_padding(call: Any, _: Graph) -> Any:
+@rule(
+    lambda x, widths, mode, value: op.nn.pad(x, widths, mode, value),
+    where=lambda widths: not any(widths),
+)
+def no_padding(x: relax.Expr) -> relax.Expr:
     """pad(x, 0) = x"""
-    return None if any(map(int, call.attrs.pad_width)) else call.args[0]
+    return x
 
 
-@rule("relax.concat")
-def concat_of_one(call: Any, _: Graph) -> Any:
+@rule(lambda x, axis: op.concat((x,), axis), where=lambda axis: axis is not None)
+def concat_of_one(x: relax.Expr) -> relax.Expr:
     """concat((x,)) = x"""
-    parts = call.args[0]
-    return parts.fields[0] if type(parts) is relax.Tuple and len(parts.fields) == 1 else None
+    return x
 
 
-@rule("relax.astype")
-def idle_cast(call: Any, graph: Graph) -> Any:
-    """astype(x, dtype of x) = x = astype(astype(x, wider), dtype of x)"""
-    x, wanted = call.args[0], graph.dtype(call)
-    inner = graph.producer(x, "relax.astype")
-    if inner is not None and graph.dtype(x) in WIDER.get(wanted, "").split():
-        x = inner.args[0]
-    return x if graph.dtype(x) == wanted else None
+idle_cast = family(
+    "idle_cast",
+    "astype(x, dtype of x) = x = astype(astype(x, wider), dtype of x)",
+    rule(
+        lambda x, wide, dtype: op.astype(op.astype(x, wide), dtype),
+        where=lambda x, wide, dtype, graph: (
+            graph.dtype(x) == dtype and holds_every_value(wide, dtype)
+        ),
+    )(just_x),
+    rule(
+        lambda x, dtype: op.astype(x, dtype),
+        where=lambda x, dtype, graph: graph.dtype(x) == dtype,
+    )(just_x),
+)
 
 
-@rule(*_INVOLUTIONS, of=_INVOLUTIONS)
-def involution(call: Any, graph: Graph) -> Any:
+@rule(*(lambda x, f=f: f(f(x)) for f in _INVOLUTIONS), where=_is_well_typed)
+def involution(x: relax.Expr) -> relax.Expr:
     """-(-x) = x"""
-    inner = graph.producer(call.args[0], op_name(call))
-    return inner.args[0] if inner is not None and _is_well_typed(inner, graph) else None
+    return x
 
 
-@rule(*ops_where(lambda facts: facts.keeps_integers))
-def rounded_integer(call: Any, _: Graph) -> Any:
+@rule(*(lambda x, f=f: f(x) for f in _ROUNDINGS), where=lambda x: is_integer_tensor(x.ty))
+def rounded_integer(x: relax.Expr) -> relax.Expr:
     """floor(n) = n"""
-    return call.args[0] if is_integer_tensor(call.ty) else None
+    return x
 
 
-@rule(*_IDEMPOTENT, of=_IDEMPOTENT)
-def idempotent(call: Any, graph: Graph) -> Any:
+@rule(*(lambda x, f=f: f(f(x)) for f in _IDEMPOTENT))
+def idempotent(call: relax.Call) -> relax.Expr:
     """relu(relu(x)) = relu(x)"""
-    return None if graph.producer(call.args[0], op_name(call)) is None else call.args[0]
+    return call.args[0]
 
 
-@rule(*ops_where(lambda facts: facts.keeps_equals))
-def with_itself(call: Any, graph: Graph) -> Any:
+@rule(*(lambda x, f=f: f(x, x) for f in _KEEP_EQUALS))
+def with_itself(x: relax.Expr) -> relax.Expr:
     """maximum(x, x) = x"""
-    return call.args[0] if graph.same(*call.args) else None
+    return x
 
 
-@rule("relax.where")
-def one_outcome(call: Any, graph: Graph) -> Any:
+@rule(
+    lambda c, x: op.where(c, x, x),
+    lambda x, y: op.where(True, x, y),
+    lambda x, y: op.where(False, y, x),
+    where=is_not_broadcast,
+)
+def one_outcome(x: relax.Expr) -> relax.Expr:
     """where(c, x, x) = where(true, x, y) = x"""
-    condition, *values = call.args
-    truth = True if graph.same(*values) else graph.uniform(condition)
-    chosen = values[not truth]
-    return chosen if truth is not None and has_shape_of(graph, chosen, call) else None
+    return x
 
 
-@rule(*ops_where(lambda facts: facts.neutral), of=UNIFORM)
-def neutral_operand(call: Any, graph: Graph) -> Any:
-    """x * 1 = x + -0.0 = x"""
-    neutral, positions = facts_of(op_name(call)).neutral or (0, ())
-    args = [*call.args]
-    for position in positions:
-        operand, x = args[position], args[1 - position]
-        value = graph.uniform(operand)
-        if (
-            value == neutral
-            and _is_well_typed(call, graph)
-            and _is_exact(call, graph, operand, value)
-        ):
-            return (
-                x if getattr(operand.ty, "ndim", 1) == 0 or has_shape_of(graph, x, call) else None
-            )
-    return None
+def _is_exact(x: relax.Expr, call: relax.Call, graph: RuleGraph) -> bool:
+    """Were `x` an inline zero, lowering would drop it, and keep the other operand."""
+    return _is_well_typed(x, call, graph) and not is_inline_scalar(x)
 
 
-def _is_exact(call: Any, graph: Graph, operand: Any, value: float) -> bool:
+def _neutral_operands() -> Iterator[Rule]:
     """`-0.0 + 0.0` is `0.0`, so only one zero is neutral, unless lowering drops the op."""
-    if value or graph.fast_math or is_integer_tensor(call.ty) or is_inline_scalar(operand):
-        return True
-    return (math.copysign(1, value) < 0) == (op_name(call) == "relax.add")
+    for name in ops_where(lambda facts: facts.neutral is not None):
+        value = -0.0 if name == "relax.add" else facts_of(name).neutral
+        yield rule(lambda x, f=op_named(name), n=value: f(x, n), where=_is_exact)(just_x)  # noqa: B008
+    yield rule(
+        lambda x: op.add(x, 0.0),
+        lambda x: op.subtract(x, -0.0),
+        where=lambda x, call, graph: (
+            graph.fast_math or (not is_inline_scalar(x) and any(map(is_inline_scalar, call.args)))
+        ),
+    )(just_x)
 
 
-def _is_well_typed(call: Any, graph: Graph) -> bool:
-    """Whether the op means, for this dtype, what its rule takes it to."""
-    if op_name(call) == "relax.floor_divide":
-        return is_integer_tensor(call.ty)
-    return op_name(call).startswith("relax.logical") == (graph.dtype(call.args[0]) == "bool")
-
+neutral_operand = family("neutral_operand", "x * 1 = x + -0.0 = x", *_neutral_operands())
 
 RULES = [
     same_shape,

@@ -4,57 +4,66 @@ from typing import Any
 
 import tvm
 from tvm import relax
+from tvm.relax import op
 
 from relax_cse.ir.ffi import op_name, structural_equal
 from relax_cse.ops.facts import Work, facts_of, ops_where
+from relax_cse.rewrite.graph import RuleGraph
 from relax_cse.rewrite.rule import rule
-from relax_cse.rules.terms import (
-    Graph,
-    Size,
-    all_equal,
-    equal,
-    has_shape_of,
-    like,
-    order,
-    permuted,
-    reshaped,
-)
+from relax_cse.rules.terms import has_shape_of, order, permuted, reshaped, with_operands
+from relax_cse.sizes.arithmetic import Size, all_equal, equal
 
 PERMUTE, BROADCAST = "relax.permute_dims", "relax.broadcast_to"
 _LAYOUT, _TO_DEVICE = "relax.layout_transform", "relax.to_vdevice"
 RESHAPES = ops_where(lambda facts: facts.work is Work.RESHAPE)
 
 
-@rule(PERMUTE, of=PERMUTE)
-def join_permutes(call: Any, graph: Graph) -> Any:
+def _stores_no_constant_twice(x: relax.Expr, call: relax.Call, graph: RuleGraph) -> bool:
+    """Folding would store both the inner call's result, for its other users, and the new one."""
+    return type(x) is not tvm.ir.GenericConst or graph.user_count(call.args[0]) == 1
+
+
+@rule(
+    lambda x, p, q: op.permute_dims(op.permute_dims(x, p), q),
+    where=lambda x, p, call, graph: p is not None and _stores_no_constant_twice(x, call, graph),
+)
+def join_permutes(x: relax.Expr, p: list[int], q: list[int]) -> relax.Expr:
     """permute(permute(x, p), q) = permute(x, p[q])"""
-    if (inner := _link(graph, call, PERMUTE)) is None:
-        return None
-    return permuted(inner.args[0], [order(graph, inner)[axis] for axis in order(graph, call)])
+    return permuted(x, [p[axis] for axis in q])
 
 
 @rule(*RESHAPES, PERMUTE, of=[*RESHAPES, PERMUTE])
-def join_reshapes(call: Any, graph: Graph) -> Any:
+def join_reshapes(call: relax.Call, graph: RuleGraph) -> relax.Expr | None:
     """reshape(reshape(x, s), t) = reshape(x, t)"""
-    inner = _link(graph, call, *RESHAPES, PERMUTE)
-    if inner is None or not (keeps_order(graph, call) and keeps_order(graph, inner)):
+    inner = graph.producer(call.args[0], *RESHAPES, PERMUTE)
+    if inner is None or not _stores_no_constant_twice(inner.args[0], call, graph):
+        return None
+    if not (keeps_order(graph, call) and keeps_order(graph, inner)):
         return None
     x, new = inner.args[0], graph.shape(call)
     is_fused = not any(_is_unfusable(graph, each) for each in (call, inner))
     return reshape(graph, x, graph.shape(x), new, must_fuse=is_fused)
 
 
-@rule(BROADCAST, of=BROADCAST)
-def join_broadcasts(call: Any, graph: Graph) -> Any:
+@rule(lambda x, s, t: op.broadcast_to(op.broadcast_to(x, s), t), where=_stores_no_constant_twice)
+def join_broadcasts(x: relax.Expr, call: relax.Call, graph: RuleGraph) -> relax.Expr:
     """broadcast(broadcast(x, s), t) = broadcast(x, t)"""
-    if (inner := _link(graph, call, BROADCAST)) is None:
-        return None
-    x, shape = inner.args[0], graph.shape(call)
-    return x if all_equal(graph.shape(x), shape) else like(call, x, relax.ShapeExpr(shape))
+    shape = graph.shape(call)
+    return x if all_equal(graph.shape(x), shape) else op.broadcast_to(x, relax.ShapeExpr(shape))
 
 
-@rule(_LAYOUT)
-def layout_round_trip(call: Any, graph: Graph) -> Any:
+def _turned_twice(x: relax.Expr) -> relax.Call:
+    turn = tvm.tirx.IndexMap.from_func(lambda i, j: (j, i), index_dtype="int64")
+    once = op.layout_transform(x, turn)
+    return with_operands(once, once)
+
+
+def _on_cpu(x: relax.Expr, number: int) -> relax.Call:
+    return op.to_vdevice(x, relax.VDevice("llvm", number))
+
+
+@rule(_LAYOUT, examples=[_turned_twice])
+def layout_round_trip(call: relax.Call, graph: RuleGraph) -> relax.Expr | None:
     """layout_transform(layout_transform(x, f), inverse of f) = x"""
     inner = graph.producer(call.args[0], _LAYOUT)
     for chain in ([call], [inner, call])[: 1 if inner is None else 2]:
@@ -77,8 +86,11 @@ def _is_identity(shape: list[Size], transforms: list[Any]) -> bool:
     return all(map(analyzer.can_prove_equal, indices, start))
 
 
-@rule(_TO_DEVICE)
-def device_round_trip(call: Any, graph: Graph) -> Any:
+@rule(
+    _TO_DEVICE,
+    examples=[lambda x: _on_cpu(_on_cpu(_on_cpu(x, 0), 1), 0)],
+)
+def device_round_trip(call: relax.Call, graph: RuleGraph) -> relax.Expr | None:
     """to_vdevice(to_vdevice(x, d), device of x) = to_vdevice(x, device of x) = x"""
     x: Any = call.args[0]
     while x is not None and not structural_equal(getattr(x.ty, "vdevice", None), call.ty.vdevice):
@@ -87,11 +99,13 @@ def device_round_trip(call: Any, graph: Graph) -> Any:
     return x
 
 
-def reshape(graph: Graph, x: Any, old: list[Size], new: list[Size], must_fuse: bool = False) -> Any:
+def reshape(
+    graph: RuleGraph, x: Any, old: list[Size], new: list[Size], must_fuse: bool = False
+) -> Any:
     """TVM cannot fuse a `reshape` to symbolic sizes, so another op is used where one will do."""
     if all_equal(old, new):
         return x
-    if {*map(type, new)} - {int} and not graph.context.effects.calls.may_be_legalised:
+    if {*map(type, new)} - {int} and not graph.analysis.effects.calls.may_be_legalised:
         if added := _unit_axes(new, old):
             return relax.op.expand_dims(x, added)
         if removed := _unit_axes(old, new):
@@ -101,7 +115,7 @@ def reshape(graph: Graph, x: Any, old: list[Size], new: list[Size], must_fuse: b
     return reshaped(x, new)
 
 
-def keeps_order(graph: Graph, call: Any) -> bool:
+def keeps_order(graph: RuleGraph, call: relax.Call) -> bool:
     """Whether a reshape or a permute leaves the elements in their order."""
     if op_name(call) != PERMUTE:
         return True
@@ -110,14 +124,7 @@ def keeps_order(graph: Graph, call: Any) -> bool:
     return others == sorted(others)
 
 
-def _link(graph: Graph, call: Any, *ops: str) -> Any:
-    """The call before, unless folding would then store a constant twice."""
-    inner = graph.producer(call.args[0], *ops)
-    is_constant = inner is not None and type(inner.args[0]) is tvm.ir.GenericConst
-    return None if is_constant and graph.user_count(call.args[0]) > 1 else inner
-
-
-def _is_unfusable(graph: Graph, call: Any) -> bool:
+def _is_unfusable(graph: RuleGraph, call: relax.Call) -> bool:
     return facts_of(op_name(call)).fuses_only_if_static and bool(
         {*map(type, graph.shape(call))} - {int}
     )

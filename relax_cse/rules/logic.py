@@ -1,33 +1,38 @@
 """Booleans, masks and comparisons."""
 
+import itertools
 import operator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 from tvm import relax
+from tvm.relax import op
 
 from relax_cse.ir.ffi import op_name
-from relax_cse.rewrite.rule import rule
-from relax_cse.rules.control_flow import NOT, negated
-from relax_cse.rules.identities import WIDER
+from relax_cse.rewrite.graph import RuleGraph
+from relax_cse.rewrite.patterns.equation import UNIFORM
+from relax_cse.rewrite.rule import Rule, family, rule
+from relax_cse.rules.identities import holds_every_value, is_not_broadcast, just_x
 from relax_cse.rules.terms import (
-    UNIFORM,
-    Graph,
     at_most,
-    both_ways,
+    call_op,
     filled,
     has_shape_of,
     is_inline_scalar,
     is_integer,
-    like,
-    of,
+    is_only_used_here,
+    op_named,
     own_axes,
-    sole,
+    sole_producer,
 )
 
 _WHERE, _CAST = "relax.where", "relax.astype"
-_AND = "relax.logical_and", "relax.bitwise_and"
-_OR = "relax.logical_or", "relax.bitwise_or"
+_NOTS = op.logical_not, op.bitwise_not
+_ANDS = op.logical_and, op.bitwise_and
+_ORS = op.logical_or, op.bitwise_or
+Operator = Callable[..., relax.Call]
+Operators = tuple[Operator, ...]
 _COMPARISONS = {
     "relax.equal": (operator.eq, "relax.not_equal"),
     "relax.not_equal": (operator.ne, "relax.equal"),
@@ -38,37 +43,47 @@ _COMPARISONS = {
 }
 
 
-@rule(_WHERE, of=NOT)
-def where_not(call: Any, graph: Graph) -> Any:
+def _is_boolean(x: relax.Expr, graph: RuleGraph) -> bool:
+    return graph.dtype(x) == "bool"
+
+
+@rule(
+    *(lambda c, x, y, negate=negate: op.where(negate(c), x, y) for negate in _NOTS),
+    where=lambda c, graph: _is_boolean(c, graph),
+)
+def where_not(c: relax.Expr, x: relax.Expr, y: relax.Expr) -> relax.Expr:
     """where(not c, x, y) = where(c, y, x)"""
-    flags = negated(graph, call.args[0])
-    return None if flags is None else like(call, flags, call.args[2], call.args[1])
+    return op.where(c, y, x)
 
 
-@rule(_WHERE, of=_WHERE)
-def where_in_where(call: Any, graph: Graph) -> Any:
+def _keeps_the_shape(
+    c: relax.Expr, x: relax.Expr, z: relax.Expr, call: relax.Call, graph: RuleGraph
+) -> bool:
+    """Whether the operand that goes is not the only one to broadcast the result."""
+    return any(has_shape_of(graph, operand, call) for operand in (c, x, z))
+
+
+@rule(
+    lambda c, x, y, z: op.where(c, op.where(c, x, y), z),
+    lambda c, x, y, z: op.where(c, x, op.where(c, y, z)),
+    where=_keeps_the_shape,
+)
+def where_in_where(c: relax.Expr, x: relax.Expr, z: relax.Expr) -> relax.Expr:
     """where(c, where(c, x, y), z) = where(c, x, z)"""
-    args = [*call.args]
-    for side in 1, 2:
-        inner = graph.producer(args[side], _WHERE)
-        if inner is not None and graph.same(inner.args[0], args[0]):
-            is_narrower = not has_shape_of(graph, inner.args[side], inner)
-            if not is_narrower or any(has_shape_of(graph, args[at], call) for at in (0, 3 - side)):
-                return like(call, *args[:side], inner.args[side], *args[side + 1 :])
-    return None
+    return op.where(c, x, z)
 
 
 @rule(*_COMPARISONS, _CAST, _WHERE, of=[*UNIFORM, _WHERE, _CAST])
-def two_valued(call: Any, graph: Graph) -> Any:
+def two_valued(call: relax.Call, graph: RuleGraph) -> relax.Expr | None:
     """(where(c, 0, -inf) == 0) = astype(astype(c, int), bool) = where(c, true, false) = c"""
     if graph.dtype(call) != "bool":
         return None
-    op, args = op_name(call), [*call.args]
-    found = _choice(graph, call) if op == _WHERE else None
-    for at in () if op == _WHERE else range(len(args)):
-        other = 0 if op == _CAST else graph.uniform(args[1 - at])
+    name, args = op_name(call), [*call.args]
+    found = _choice(graph, call) if name == _WHERE else None
+    for at in () if name == _WHERE else range(len(args)):
+        other = 0 if name == _CAST else graph.uniform(args[1 - at])
         if other is not None and (choice := _as_choice(graph, args[at])):
-            test = operator.ne if op == _CAST else _COMPARISONS[op][0]
+            test = operator.ne if name == _CAST else _COMPARISONS[name][0]
             pairs = [(value, other)[:: 1 - 2 * at] for value in choice[1:]]
             if not np.isnan(pairs).any():  # TVM's `not_equal` is false for a NaN
                 found = choice[0], *(test(*pair) for pair in pairs)
@@ -80,7 +95,7 @@ def two_valued(call: Any, graph: Graph) -> Any:
     return flags if if_true else relax.op.logical_not(flags)
 
 
-def _as_choice(graph: Graph, expr: Any) -> tuple[Any, Any, Any] | None:
+def _as_choice(graph: RuleGraph, expr: relax.Expr) -> tuple[Any, Any, Any] | None:
     """Booleans, and the numbers that `expr` is where they are true and false."""
     if (call := graph.producer(expr, _WHERE, _CAST)) is not None and (
         found := _choice(graph, call)
@@ -89,88 +104,123 @@ def _as_choice(graph: Graph, expr: Any) -> tuple[Any, Any, Any] | None:
     return (expr, 1, 0) if graph.dtype(expr) == "bool" and graph.uniform(expr) is None else None
 
 
-def _choice(graph: Graph, call: Any) -> tuple[Any, Any, Any] | None:
+def _choice(graph: RuleGraph, call: relax.Call) -> tuple[Any, Any, Any] | None:
     flags, *values = call.args
     numbers = [*map(graph.uniform, values)] or [1, 0]
     is_known = None not in numbers and graph.dtype(flags) == "bool"
     return (flags, numbers[0], numbers[1]) if is_known else None
 
 
-@rule(*NOT, of=_COMPARISONS)
-def opposite_comparison(call: Any, graph: Graph) -> Any:
+@rule(
+    *(
+        lambda i, j, negate=negate, compare=op_named(name): negate(compare(i, j))  # noqa: B008
+        for name in _COMPARISONS
+        for negate in _NOTS
+    ),
+    where=lambda i, call, graph: is_integer(graph, i) and is_only_used_here(graph, call),
+)
+def opposite_comparison(call: relax.Call, graph: RuleGraph) -> relax.Expr:
     """not (i < j) = i >= j, for integers"""
-    inner = sole(graph, call.args[0], *_COMPARISONS)
-    if inner is None or not is_integer(graph, inner.args[0]):
-        return None
-    return of(_COMPARISONS[op_name(inner)][1], *inner.args)
+    comparison = graph.producer(call.args[0])
+    return call_op(_COMPARISONS[op_name(comparison)][1], *comparison.args)
 
 
-@rule(*_COMPARISONS)
-def compared_with_itself(call: Any, graph: Graph) -> Any:
+@rule(
+    *(lambda i, compare=compare: compare(i, i) for compare in map(op_named, _COMPARISONS)),
+    where=lambda i, graph: is_integer(graph, i),
+)
+def compared_with_itself(call: relax.Call, graph: RuleGraph) -> relax.Expr:
     """(i == i) = true, for integers"""
-    is_known = graph.same(*call.args) and is_integer(graph, call.args[0])
-    return filled(graph, call, _COMPARISONS[op_name(call)][0](0, 0)) if is_known else None
+    return filled(graph, call, _COMPARISONS[op_name(call)][0](0, 0))
 
 
-@rule(*_AND, *_OR)
-def absorption(call: Any, graph: Graph) -> Any:
-    """a and a = a and (a or b) = a; a and (a and b) = a and b; a and not a = a and false = false"""
-    own, dual = (_AND, _OR) if op_name(call) in _AND else (_OR, _AND)
-    if not all(graph.dtype(each) == "bool" for each in call.args):
-        return None
-    for a, other in both_ways(call):
-        opposite, inner = negated(graph, other), graph.producer(other, *own, *dual)
-        if graph.uniform(other) == (own is _OR) or (
-            opposite is not None and graph.same(a, opposite)
-        ):
-            return filled(graph, call, own is _OR)
-        holds_it = inner is not None and any(graph.same(a, each) for each in inner.args)
-        if holds_it and op_name(inner) in own:
-            return other
-        is_idle = holds_it or graph.same(a, other) or graph.uniform(other) == (own is _AND)
-        if is_idle and has_shape_of(graph, a, call):
-            return a
-    return None
+def _absorptions(f: Operator, own: Operators, duals: Operators, zero: bool) -> Iterator[Rule]:
+    """Those of `f`, which is one spelling of `own`, and for which `zero` decides the result."""
+
+    def is_idle(x: relax.Expr, call: relax.Call, graph: RuleGraph) -> bool:
+        return _is_boolean(x, graph) and is_not_broadcast(x, call, graph)
+
+    def other_operand(x: relax.Expr, call: relax.Call, graph: RuleGraph) -> relax.Expr:
+        return next(operand for operand in call.args if not graph.same(operand, x))
+
+    contradictions = (lambda x, negate=negate: f(x, negate(x)) for negate in _NOTS)
+    yield rule(lambda x: f(x, zero), *contradictions, where=_is_boolean)(
+        lambda call, graph: filled(graph, call, zero)
+    )
+    yield rule(*(lambda x, y, g=g: f(x, g(x, y)) for g in own), where=_is_boolean)(other_operand)
+    absorbed = (lambda x, y, g=g: f(x, g(x, y)) for g in duals)
+    yield rule(lambda x: f(x, x), lambda x: f(x, not zero), *absorbed, where=is_idle)(just_x)
 
 
-@rule(*_AND, *_OR, of=NOT)
-def de_morgan(call: Any, graph: Graph) -> Any:
-    """not a and not b = not (a or b)"""
-    inner = [negated(graph, each) if graph.user_count(each) == 1 else None for each in call.args]
-    if any(each is None for each in inner) or graph.same(*call.args):
-        return None
-    return relax.op.logical_not(of((_OR if op_name(call) in _AND else _AND)[0], *inner))
+absorption = family(
+    "absorption",
+    "a and a = a and (a or b) = a; a and (a and b) = a and b; a and not a = a and false = false",
+    *(each for f in _ANDS for each in _absorptions(f, _ANDS, _ORS, False)),
+    *(each for f in _ORS for each in _absorptions(f, _ORS, _ANDS, True)),
+)
 
 
-@rule(_CAST, of=_CAST)
-def cast_of_cast(call: Any, graph: Graph) -> Any:
-    """astype(astype(x, wider), t) = astype(x, t)"""
-    inner = graph.producer(call.args[0], _CAST)
-    if inner is None or is_inline_scalar(inner.args[0]):  # TVM refuses one that a cast would wrap
-        return None
-    first, middle, last = map(graph.dtype, (inner.args[0], inner, call))
+def _de_morgan(own: Operators, dual: Operator) -> Rule:
+    def is_gain(a: relax.Expr, call: relax.Call, graph: RuleGraph) -> bool:
+        are_two = not graph.same(*call.args)
+        return are_two and _is_boolean(a, graph) and is_only_used_here(graph, call)
+
+    spellings = itertools.product(own, _NOTS, _NOTS)
+    patterns = (lambda a, b, f=f, g=g, h=h: f(g(a), h(b)) for f, g, h in spellings)
+    return rule(*patterns, where=is_gain)(lambda a, b: op.logical_not(dual(a, b)))
+
+
+de_morgan = family(
+    "de_morgan",
+    "not a and not b = not (a or b)",
+    _de_morgan(_ANDS, op.logical_or),
+    _de_morgan(_ORS, op.logical_and),
+)
+
+
+def _is_exact_step(x: relax.Expr, middle: str, last: str, graph: RuleGraph) -> bool:
+    if is_inline_scalar(x):  # TVM refuses one that a cast would wrap
+        return False
+    first = graph.dtype(x)
     # Out of a float, a cast is undefined where one out of an integer wraps.
     is_alike = ("float" in first) == ("float" in middle) or first == "bool"
-    is_exact = middle in WIDER.get(first, "").split() and is_alike
-    return like(call, inner.args[0]) if is_exact and first != last else None
+    return holds_every_value(middle, first) and is_alike and first != last
 
 
-@rule(_CAST, of=["relax.max", "relax.min"])
-def all_for_any(call: Any, graph: Graph) -> Any:
-    """any(not c) = not all(c), as exporters spell them: a maximum of booleans cast to integers"""
-    extreme = sole(graph, call.args[0], "relax.max", "relax.min")
-    cast = None if extreme is None else sole(graph, extreme.args[0], _CAST)
-    if cast is None or graph.dtype(call) != "bool" or graph.user_count(cast.args[0]) > 1:
-        return None
-    flags, shape = negated(graph, cast.args[0]), graph.shape(cast)
+@rule(lambda x, middle, last: op.astype(op.astype(x, middle), last), where=_is_exact_step)
+def cast_of_cast(x: relax.Expr, last: str) -> relax.Expr:
+    """astype(astype(x, wider), t) = astype(x, t)"""
+    return op.astype(x, last)
+
+
+def _is_sole_chain_over_something(c: relax.Expr, call: relax.Call, graph: RuleGraph) -> bool:
+    extreme = sole_producer(graph, call.args[0])
+    cast = None if extreme is None else sole_producer(graph, extreme.args[0])
+    if cast is None or not is_only_used_here(graph, cast) or not _is_boolean(c, graph):
+        return False
     # Of nothing, both extremes are true.
-    if flags is None or not all(
-        at_most(graph, 1, shape[axis]) for axis in own_axes(graph, extreme)
-    ):
-        return None
-    dual = "relax.min" if op_name(extreme) == "relax.max" else "relax.max"
-    reduced = relax.Call(of(dual, flags).op, [like(cast, flags)], extreme.attrs)
-    return relax.op.logical_not(like(call, reduced))
+    return all(at_most(graph, 1, graph.shape(c)[axis]) for axis in own_axes(graph, extreme))
+
+
+def _all_for_any(extreme: Operator, dual: Operator) -> Rule:
+    def reduced(f: Operator, c: relax.Expr, dtype: str, axis: list[int], keep: bool) -> relax.Call:
+        return op.astype(f(op.astype(c, dtype), axis, keep), "bool")
+
+    patterns = (
+        lambda c, dtype, axis, keep, negate=negate: reduced(extreme, negate(c), dtype, axis, keep)
+        for negate in _NOTS
+    )
+    return rule(*patterns, where=_is_sole_chain_over_something)(
+        lambda c, dtype, axis, keep: op.logical_not(reduced(dual, c, dtype, axis, keep))
+    )
+
+
+all_for_any = family(
+    "all_for_any",
+    "any(not c) = not all(c), as exporters spell them: a maximum of booleans cast to integers",
+    _all_for_any(op.max, op.min),
+    _all_for_any(op.min, op.max),
+)
 
 
 RULES = [

@@ -4,29 +4,35 @@ from typing import Any
 
 import numpy as np
 from tvm import relax
+from tvm.relax import op
 
 from relax_cse.ir.ffi import op_name
+from relax_cse.rewrite.graph import RuleGraph
 from relax_cse.rewrite.rule import rule
 from relax_cse.rules.terms import (
-    Graph,
-    all_equal,
     axes,
     both_ways,
     const,
     has_shape_of,
-    like,
     scalar,
-    sole,
 )
+from relax_cse.sizes.arithmetic import all_equal
 
 ADD, MULTIPLY, DIVIDE = "relax.add", "relax.multiply", "relax.divide"
 MEAN = "relax.mean"
-_LAYER_NORM, _RMS_NORM = "relax.nn.layer_norm", "relax.nn.rms_norm"
 _ROOTS = "relax.sqrt", "relax.rsqrt", DIVIDE
 
 
-@rule(DIVIDE, MULTIPLY, of=_ROOTS, fast_math=True)
-def layer_norm(call: Any, graph: Graph) -> Any:
+@rule(
+    DIVIDE,
+    MULTIPLY,
+    of=_ROOTS,
+    fast_math=True,
+    examples=[
+        lambda x: (x - op.mean(x, -1, True)) / op.sqrt(op.add(op.variance(x, -1, True), 0.25))
+    ],
+)
+def layer_norm(call: relax.Call, graph: RuleGraph) -> relax.Expr | None:
     """(x - mean(x)) / sqrt(variance(x) + epsilon) = layer_norm(x, 1, 0)"""
     for top, spread, epsilon in _quotients(call, graph):
         centred = graph.producer(top, "relax.subtract")
@@ -47,20 +53,55 @@ def layer_norm(call: Any, graph: Graph) -> Any:
     return None
 
 
-@rule(MULTIPLY, of=_LAYER_NORM, fast_math=True)
-def scale_of_norm(call: Any, graph: Graph) -> Any:
+def _takes_weight(
+    x: relax.Expr, weight: relax.Expr, over: list[int], call: relax.Call, graph: RuleGraph
+) -> bool:
+    """Whether the norm is over the last axes, `weight` spans those, and no one else needs it."""
+    shape = graph.shape(x)
+    is_last = over == [*range(len(shape))][-len(over) :]
+    norm = next(operand for operand in call.args if not graph.same(operand, weight))
+    fits = is_last and all_equal(graph.shape(weight), shape[-len(over) :])
+    return fits and graph.user_count(norm) == 1
+
+
+@rule(
+    lambda x, weight, over, epsilon: op.nn.layer_norm(x, 1, 0, over, epsilon) * weight,
+    where=_takes_weight,
+    fast_math=True,
+)
+def scale_of_norm(
+    x: relax.Expr,
+    weight: relax.Expr,
+    over: list[int],
+    epsilon: float,
+    call: relax.Call,
+    graph: RuleGraph,
+) -> relax.Expr:
     """layer_norm(x, 1, 0) * gamma = layer_norm(x, gamma, 0)"""
-    return _with_weight(call, graph, _LAYER_NORM, [1, 0])
+    norm = graph.producer(next(each for each in call.args if not graph.same(each, weight)))
+    return op.nn.layer_norm(x, weight, norm.args[2], over, epsilon)
 
 
-@rule(ADD, of=_LAYER_NORM, fast_math=True)
-def bias_of_norm(call: Any, graph: Graph) -> Any:
+@rule(
+    lambda x, gamma, weight, over, epsilon: op.nn.layer_norm(x, gamma, 0, over, epsilon) + weight,
+    where=_takes_weight,
+    fast_math=True,
+)
+def bias_of_norm(
+    x: relax.Expr, gamma: relax.Expr, weight: relax.Expr, over: list[int], epsilon: float
+) -> relax.Expr:
     """layer_norm(x, gamma, 0) + beta = layer_norm(x, gamma, beta)"""
-    return _with_weight(call, graph, _LAYER_NORM, [0])
+    return op.nn.layer_norm(x, gamma, weight, over, epsilon)
 
 
-@rule(DIVIDE, MULTIPLY, of=_ROOTS, fast_math=True)
-def rms_norm(call: Any, graph: Graph) -> Any:
+@rule(
+    DIVIDE,
+    MULTIPLY,
+    of=_ROOTS,
+    fast_math=True,
+    examples=[lambda x: x * op.rsqrt(op.add(op.mean(x * x, -1, True), 0.25))],
+)
+def rms_norm(call: relax.Call, graph: RuleGraph) -> relax.Expr | None:
     """x / sqrt(mean(x * x) + epsilon) = rms_norm(x, 1)"""
     for x, spread, epsilon in _quotients(call, graph):
         centred = graph.producer(x, "relax.subtract")
@@ -72,29 +113,19 @@ def rms_norm(call: Any, graph: Graph) -> Any:
     return None
 
 
-@rule(MULTIPLY, of=_RMS_NORM, fast_math=True)
-def scale_of_rms_norm(call: Any, graph: Graph) -> Any:
+@rule(
+    lambda x, weight, over, epsilon: op.nn.rms_norm(x, 1, over, epsilon) * weight,
+    where=_takes_weight,
+    fast_math=True,
+)
+def scale_of_rms_norm(
+    x: relax.Expr, weight: relax.Expr, over: list[int], epsilon: float
+) -> relax.Expr:
     """rms_norm(x, 1) * gamma = rms_norm(x, gamma)"""
-    return _with_weight(call, graph, _RMS_NORM, [1])
+    return op.nn.rms_norm(x, weight, over, epsilon)
 
 
-def _with_weight(call: Any, graph: Graph, op: str, neutral: list[int]) -> Any:
-    """The norm, with the other operand for the first of its last weights, which are `neutral`."""
-    for result, weight in both_ways(call):
-        if (norm := sole(graph, result, op)) is None:
-            continue
-        args = [*norm.args]
-        is_free = [*map(graph.uniform, args[-len(neutral) :])] == neutral
-        is_used = getattr(norm.attrs, "center", True) and getattr(norm.attrs, "scale", True)
-        over = axes(graph, norm.attrs.axes, result)
-        is_last = over == [*range(len(graph.shape(result)))][-len(over) :]
-        if is_free and is_used and is_last and has_shape_of(graph, weight, args[1]):
-            args[-len(neutral)] = weight
-            return like(norm, *args)
-    return None
-
-
-def _quotients(call: Any, graph: Graph) -> list[tuple[Any, Any, float]]:
+def _quotients(call: relax.Call, graph: RuleGraph) -> list[tuple[Any, Any, float]]:
     """Each way to read a float32 `call` as `top / sqrt(spread + epsilon)`."""
     found = []
     is_product = op_name(call) == MULTIPLY
@@ -111,11 +142,11 @@ def _quotients(call: Any, graph: Graph) -> list[tuple[Any, Any, float]]:
     return found if found and graph.dtype(call) == "float32" else []
 
 
-def _is_mean_square(graph: Graph, mean: Any, x: Any) -> bool:
+def _is_mean_square(graph: RuleGraph, mean: relax.Call, x: relax.Expr) -> bool:
     return op_name(mean) == MEAN and is_power(graph, mean.args[0], x, 2)
 
 
-def is_power(graph: Graph, expr: Any, x: Any, exponent: int) -> bool:
+def is_power(graph: RuleGraph, expr: relax.Expr, x: relax.Expr, exponent: int) -> bool:
     """Whether `expr` is `x` to that power, however it is spelled."""
     if exponent == 1:
         return graph.same(expr, x)
@@ -129,7 +160,7 @@ def is_power(graph: Graph, expr: Any, x: Any, exponent: int) -> bool:
     return given == exponent and graph.same(call.args[0], x)
 
 
-def _trailing_axes(graph: Graph, reduction: Any) -> list[int] | None:
+def _trailing_axes(graph: RuleGraph, reduction: relax.Call) -> list[int] | None:
     """Those that are reduced, if they are the last ones, are static, and are kept as ones."""
     shape = graph.shape(reduction.args[0])
     over = sorted(axes(graph, reduction.attrs.axis, reduction.args[0]))

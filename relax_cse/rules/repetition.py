@@ -7,18 +7,18 @@ from tvm import relax
 from relax_cse.analysis.cost import size_in_bytes
 from relax_cse.ir.ffi import op_name
 from relax_cse.ops.facts import facts_of
+from relax_cse.rewrite.graph import RuleGraph
 from relax_cse.rewrite.rule import rule
 from relax_cse.rules.layout import BROADCAST, PERMUTE, RESHAPES
 from relax_cse.rules.slicing import CONCAT
 from relax_cse.rules.terms import (
     ELEMENTWISE,
-    Graph,
-    are_ones,
     has_shape_of,
     is_inline_scalar,
     is_integer,
-    like,
+    with_operands,
 )
+from relax_cse.sizes.arithmetic import are_ones
 
 _REPEATS = BROADCAST, CONCAT, "relax.repeat", "relax.tile"
 _MOVES = *RESHAPES, PERMUTE
@@ -26,7 +26,7 @@ _MAX_MOVES = 3  # between the repeat and the work
 
 
 @rule(*ELEMENTWISE, of=[*_REPEATS, *_MOVES])
-def work_before_repeat(call: Any, graph: Graph) -> Any:
+def work_before_repeat(call: relax.Call, graph: RuleGraph) -> relax.Expr | None:
     """f(concat(x, x)) = concat(f(x), f(x)), and so for a broadcast, a repeat or a tile, reshaped"""
     op = op_name(call)
     varying = [each for each in call.args if not are_ones(graph.shape(each))]
@@ -52,16 +52,18 @@ def work_before_repeat(call: Any, graph: Graph) -> Any:
     links = [varying[0], *(each.args[0] for each in chain[:-1])]
     if any(graph.user_count(each) > 1 for each in links) and not facts_of(op).is_costly:
         return None
-    result = like(call, *(source if graph.same(each, varying[0]) else each for each in call.args))
+    result = with_operands(
+        call, *(source if graph.same(each, varying[0]) else each for each in call.args)
+    )
     for link in reversed(chain):
         if op_name(link) == CONCAT:
-            result = like(link, relax.Tuple([result] * len(graph.fields(link.args[0]))))
+            result = with_operands(link, relax.Tuple([result] * len(graph.fields(link.args[0]))))
         else:
-            result = like(link, result, *link.args[1:])
+            result = with_operands(link, result, *link.args[1:])
     return result
 
 
-def _chain(graph: Graph, expr: Any) -> list[Any]:
+def _chain(graph: RuleGraph, expr: relax.Expr) -> list[Any]:
     """The calls that make `expr`, back to one that may repeat its operand. Else none."""
     chain: list[Any] = []
     while (
@@ -74,7 +76,7 @@ def _chain(graph: Graph, expr: Any) -> list[Any]:
     return []
 
 
-def _repeated(graph: Graph, repeat: Any) -> Any:
+def _repeated(graph: RuleGraph, repeat: relax.Call) -> Any:
     if op_name(repeat) != CONCAT:
         return repeat.args[0]
     first, *others = graph.fields(repeat.args[0])

@@ -8,7 +8,7 @@ from tvm import relax
 
 from relax_cse.analysis.cost import size_in_bytes
 from relax_cse.ir.ffi import op_name
-from relax_cse.rewrite.graph import NoMatch
+from relax_cse.rewrite.graph import NoMatch, RuleGraph
 from relax_cse.rewrite.rule import rule
 from relax_cse.rules.layout import PERMUTE, RESHAPES
 from relax_cse.rules.slicing import SLICE, TAKE, bounds
@@ -16,28 +16,26 @@ from relax_cse.rules.terms import (
     ELEMENTWISE,
     REDUCTIONS,
     ROW_OPS,
-    Graph,
-    Size,
     axes,
-    equal,
-    like,
     order,
     own_axes,
     reshaped,
     size,
-    sole,
+    sole_producer,
+    with_operands,
 )
+from relax_cse.sizes.arithmetic import Size, equal
 
 _MATMUL, _DEQUANTIZE = "relax.matmul", "relax.dequantize"
 _PRODUCERS = [*ELEMENTWISE, *REDUCTIONS, *ROW_OPS, *RESHAPES, PERMUTE, TAKE, _MATMUL, _DEQUANTIZE]
 
 
 @rule(SLICE, of=_PRODUCERS)
-def slice_first(call: Any, graph: Graph) -> Any:
+def slice_first(call: relax.Call, graph: RuleGraph) -> relax.Expr | None:
     """f(x)[a:b] = f(x[a:b]), along an axis that f treats place by place"""
     cuts = {axis: rest for axis, *rest in bounds(graph, call)}
 
-    def cut(x: Any, places: dict[int, int]) -> Any:
+    def cut(x: relax.Expr, places: dict[int, int]) -> Any:
         begins, ends, steps = map(list, zip(*(cuts[axis] for axis in places), strict=True))
         strides = steps if len(call.args) > 4 else None
         return relax.op.strided_slice(
@@ -48,7 +46,7 @@ def slice_first(call: Any, graph: Graph) -> Any:
 
 
 @rule(TAKE, of=_PRODUCERS)
-def take_first(call: Any, graph: Graph) -> Any:
+def take_first(call: relax.Call, graph: RuleGraph) -> relax.Expr | None:
     """take(f(x), i) = f(take(x, i)), along an axis that f treats place by place"""
     (x, indices), counts = call.args, graph.shape(call.args[1])
     if call.attrs.mode == "nan" or len(listed := axes(graph, call.attrs.axis, x)) != 1:
@@ -59,21 +57,21 @@ def take_first(call: Any, graph: Graph) -> Any:
     # A take of a symbolic number of rows could turn out to be the larger.
     least = 2 if type(shape[axis]) is int else 16
     result = _ahead(
-        graph, call, listed, lambda y, at: like(call, y, flat, axis=at[axis]), shape, least
+        graph, call, listed, lambda y, at: with_operands(call, y, flat, axis=at[axis]), shape, least
     )
     return result if is_flat or result is None else reshaped(result, graph.shape(call))
 
 
 def _ahead(
-    graph: Graph,
-    call: Any,
+    graph: RuleGraph,
+    call: relax.Call,
     cut_axes: list[int],
     cut: Callable[[Any, dict[int, int]], Any],
     shape: list[Size],
     least: int,
 ) -> Any:
     """The producer on operands that are `cut`, if the result is `least` times smaller for it."""
-    if (producer := sole(graph, call.args[0], *_PRODUCERS)) is None or not cut_axes:
+    if (producer := sole_producer(graph, call.args[0], *_PRODUCERS)) is None or not cut_axes:
         return None
     found = [_sources(graph, producer, axis) for axis in cut_axes]
     places = [
@@ -85,10 +83,14 @@ def _ahead(
     if not all(found) or gain < least * sum(map(bool, places)):
         return None
     args = [cut(x, at) if at else x for x, at in zip(producer.args, places, strict=True)]
-    return reshaped(args[0], shape) if op_name(producer) in RESHAPES else like(producer, *args)
+    return (
+        reshaped(args[0], shape)
+        if op_name(producer) in RESHAPES
+        else with_operands(producer, *args)
+    )
 
 
-def _sources(graph: Graph, call: Any, axis: int) -> dict[int, int]:
+def _sources(graph: RuleGraph, call: relax.Call, axis: int) -> dict[int, int]:
     """By position, the axis of each operand along which `axis` of the result runs."""
     op, shape = op_name(call), graph.shape(call)
     if op in ELEMENTWISE:
@@ -123,7 +125,7 @@ def _sources(graph: Graph, call: Any, axis: int) -> dict[int, int]:
     return {} if axis in mixed else {0: axis}
 
 
-def _broadcast(graph: Graph, call: Any, axis: int) -> dict[int, int]:
+def _broadcast(graph: RuleGraph, call: relax.Call, axis: int) -> dict[int, int]:
     shape, found = graph.shape(call), {}
     for index, operand in enumerate(call.args):
         own = graph.shape(operand)

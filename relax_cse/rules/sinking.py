@@ -9,12 +9,13 @@ from collections import Counter
 from typing import Any
 
 from tvm import relax
+from tvm.relax import op
 
 from relax_cse.analysis.live_memory import is_delayed_by_fusion, transposes_weight
 from relax_cse.analysis.types import bits
 from relax_cse.ir.ffi import handle, op_name
 from relax_cse.ops.facts import facts_of
-from relax_cse.rewrite.graph import NoMatch
+from relax_cse.rewrite.graph import NoMatch, RuleGraph
 from relax_cse.rewrite.rule import rule
 from relax_cse.rules.layout import BROADCAST, PERMUTE, RESHAPES, reshape
 from relax_cse.rules.slicing import PAD, fill_of, widths
@@ -22,28 +23,25 @@ from relax_cse.rules.terms import (
     ELEMENTWISE,
     REDUCTIONS,
     ROW_OPS,
-    Graph,
-    Size,
-    all_equal,
     along,
-    are_ones,
-    equal,
     is_inline_scalar,
     is_integer,
-    like,
     order,
     own_axes,
     permuted,
     reshaped,
     size,
-    sole,
+    sole_producer,
+    with_operands,
     wraps_when_inline,
 )
+from relax_cse.sizes.arithmetic import Size, all_equal, are_ones, equal
 
 _MATMUL = "relax.matmul"
 CONVOLUTIONS = "relax.nn.conv1d", "relax.nn.conv2d", "relax.nn.conv3d"
 _PERMEABLE = frozenset({*ELEMENTWISE, *ROW_OPS})
 _RESHAPEABLE = _PERMEABLE | {_MATMUL, *REDUCTIONS}
+Layout = tuple[int, ...]  # an order of axes, or none for a reshape
 _MAX_REGION = 24  # calls, which keeps the cost linear
 _SMALL = 1 << 12  # elements of a constant that it costs nothing to store in another layout
 
@@ -51,8 +49,8 @@ _SMALL = 1 << 12  # elements of a constant that it costs nothing to store in ano
 class _Region:
     """The calls that only one call needs, up to the layout ops that feed them."""
 
-    def __init__(self, graph: Graph, inner: frozenset[str], layouts: list[str]) -> None:
-        draft, site = graph.context.draft, graph.context.site
+    def __init__(self, graph: RuleGraph, inner: frozenset[str], layouts: list[str]) -> None:
+        draft, site = graph.draft, graph.site
         self.graph = graph
         self.own: set[int] = set()  # the variables that nothing else uses
         self.layouts: list[Any] = []  # the variables that layout ops give it, nearest first
@@ -62,14 +60,14 @@ class _Region:
         users, pending = Counter[Any](), [(0, 0, site)]
         while pending and len(self.own) < _MAX_REGION:
             node = heapq.heappop(pending)[2]
-            op, is_own = draft.value(node).op, users[node] == len(draft.users(node))
-            if node is not site and op in layouts:
+            name, is_own = draft.value(node).op, users[node] == len(draft.users(node))
+            if node is not site and name in layouts:
                 self.layouts.append(node.var)
-            if node is not site and not (is_own and (op in inner or op in layouts)):
+            if node is not site and not (is_own and (name in inner or name in layouts)):
                 continue
             self.own.add(handle(node.var))
             for each in (
-                dict.fromkeys(draft.edits.operands(node)) if node is site or op in inner else ()
+                dict.fromkeys(draft.edits.operands(node)) if node is site or name in inner else ()
             ):
                 users[each] += 1
                 if users[each] == 1 and each.var is not None:
@@ -77,7 +75,7 @@ class _Region:
         if not self.layouts:
             raise NoMatch
 
-    def operands(self, args: Any, layout: Any) -> list[Any]:
+    def operands(self, args: Any, layout: Layout) -> list[Any]:
         """Each in `layout`, or None if it cannot be had so without a new call."""
         for key in {*map(handle, args)}:
             self._uses[key] += 1
@@ -88,7 +86,7 @@ class _Region:
                 raise NoMatch
         return [self._made[handle(arg)][2] for arg in args]
 
-    def moved(self, expr: Any, layout: Any) -> Any:
+    def moved(self, expr: relax.Expr, layout: Layout) -> Any:
         raise NotImplementedError
 
     def is_spent(self) -> bool:
@@ -97,7 +95,7 @@ class _Region:
         own = (arg for arg in rebuilt if handle(arg) in self.own)
         return all(self._uses[handle(arg)] == self.graph.user_count(arg) for arg in own)
 
-    def charge(self, expr: Any) -> None:
+    def charge(self, expr: relax.Expr) -> None:
         """Count a new layout op on `expr`, unless it will be folded."""
         known = self.graph.constant(expr)
         self.saved -= known is None or known.size > _SMALL
@@ -106,7 +104,7 @@ class _Region:
 class _Permuted(_Region):
     """A layout is an order of axes."""
 
-    def moved(self, expr: Any, layout: Any) -> Any:
+    def moved(self, expr: relax.Expr, layout: Layout) -> Any:
         graph, is_own = self.graph, handle(expr) in self.own
         call = graph.producer(expr, PERMUTE, *(_PERMEABLE if is_own else ()))
         if call is None or len(graph.shape(expr)) != len(layout):
@@ -117,7 +115,7 @@ class _Permuted(_Region):
         self.saved += is_own - (composed != sorted(composed))
         return permuted(call.args[0], composed)
 
-    def rebuilt(self, call: Any, layout: Any) -> Any:
+    def rebuilt(self, call: relax.Call, layout: Layout) -> Any:
         is_row_op = op_name(call) in ROW_OPS
         given = [*call.args][: 1 if is_row_op else None]
         args = self.operands(given, layout)
@@ -128,7 +126,7 @@ class _Permuted(_Region):
             for old, new in zip(given, args, strict=True)
         ]
         if not is_row_op:
-            return like(call, *args)
+            return with_operands(call, *args)
         mixed = own_axes(self.graph, call)
         if mixed != sorted(mixed):  # TVM's kernels sort them, and lay out the weights accordingly
             raise NoMatch
@@ -138,7 +136,7 @@ class _Permuted(_Region):
             raise NoMatch
         return along(call, [*args, *call.args[1:]], new)
 
-    def _apart(self, expr: Any, layout: Any) -> Any:
+    def _apart(self, expr: relax.Expr, layout: Layout) -> Any:
         shape = self.graph.shape(expr)
         full = [1] * (len(layout) - len(shape)) + shape
         if all(old == new or are_ones([full[old], full[new]]) for new, old in enumerate(layout)):
@@ -146,7 +144,7 @@ class _Permuted(_Region):
         self.charge(expr)
         if len(shape) < len(layout):
             self.charge(expr)
-            expr = relax.op.expand_dims(expr, [*range(len(layout) - len(shape))])
+            expr = op.expand_dims(expr, [*range(len(layout) - len(shape))])
         return permuted(expr, layout)
 
     def undoing(self) -> tuple[int, ...]:
@@ -163,8 +161,8 @@ class _Reshaped(_Region):
 
     saves_memory = True  # it leaves a reshape that keeps `FuseOps` from delaying a matmul
 
-    def _is_delayed(self, expr: Any) -> bool:
-        draft = self.graph.context.draft
+    def _is_delayed(self, expr: relax.Expr) -> bool:
+        draft = self.graph.draft
         node = draft.node(expr)
         if node is None or not transposes_weight(draft.value(node)):
             return False
@@ -174,22 +172,22 @@ class _Reshaped(_Region):
         self._leading, self._kept = leading, kept
         self.has_matmul, self.remade = False, 0
 
-    def moved(self, expr: Any, layout: Any) -> Any:
+    def moved(self, expr: relax.Expr, layout: Layout) -> Any:
         graph, is_own = self.graph, handle(expr) in self.own
         call = graph.producer(expr, *RESHAPES, *(_RESHAPEABLE if is_own else ()))
         if call is None or not self._spans(expr):
             return None
-        op, args, rank = op_name(call), [*call.args], len(graph.shape(expr))
-        if self.saves_memory and self._is_delayed(args[0] if op in RESHAPES else expr):
+        name, args, rank = op_name(call), [*call.args], len(graph.shape(expr))
+        if self.saves_memory and self._is_delayed(args[0] if name in RESHAPES else expr):
             raise NoMatch
-        if op in RESHAPES:
+        if name in RESHAPES:
             new = reshape(graph, args[0], graph.shape(args[0]), self._shape(expr))
             self.saved += is_own - (new is not args[0])
             self.remade += not is_own and new is not args[0]
             return new
-        if op in ELEMENTWISE:
+        if name in ELEMENTWISE:
             return self._on(call, args, [*range(len(args))], rank)
-        if op == _MATMUL:
+        if name == _MATMUL:
             ranks = [len(graph.shape(each)) for each in args]
             self.has_matmul = True
             if ranks == [rank, 2] and self._kept >= 1:
@@ -203,14 +201,14 @@ class _Reshaped(_Region):
         new = self._on(call, args, [0], rank)
         return None if new is None else along(call, new.args, mixed)
 
-    def _on(self, call: Any, args: list[Any], positions: list[int], rank: int) -> Any:
+    def _on(self, call: relax.Call, args: list[relax.Expr], positions: list[int], rank: int) -> Any:
         outer = self.graph.shape(call)[: rank - self._kept]
         full = [
             at
             for at in positions
             if all_equal(self._outer(args[at]), outer) and self._spans(args[at])
         ]
-        new = dict(zip(full, self.operands([args[at] for at in full], None), strict=True))
+        new = dict(zip(full, self.operands([args[at] for at in full], ()), strict=True))
         if all(each is None for each in new.values()):
             return None
         for at in positions:
@@ -222,30 +220,41 @@ class _Reshaped(_Region):
                 args[at] = reshaped(args[at], self._shape(args[at]))
             elif not are_ones(own) or len(own) > len(self._leading):
                 raise NoMatch
-        return like(call, *args)
+        return with_operands(call, *args)
 
-    def _outer(self, expr: Any) -> list[Size]:
+    def _outer(self, expr: relax.Expr) -> list[Size]:
         shape = self.graph.shape(expr)
         return shape[: max(len(shape) - self._kept, 0)]
 
-    def _spans(self, expr: Any) -> bool:
+    def _spans(self, expr: relax.Expr) -> bool:
         is_long = len(self.graph.shape(expr)) >= self._kept and not is_inline_scalar(expr)
         return is_long and equal(size(math.prod(self._outer(expr))), size(math.prod(self._leading)))
 
-    def _shape(self, expr: Any) -> list[Size]:
+    def _shape(self, expr: relax.Expr) -> list[Size]:
         return self._leading + self.graph.shape(expr)[len(self._outer(expr)) :]
 
 
-@rule(PERMUTE, of=_PERMEABLE)
-def cancel_permutes(call: Any, graph: Graph) -> Any:
+@rule(
+    PERMUTE,
+    of=_PERMEABLE,
+    examples=[
+        lambda x, y, p, q: op.permute_dims(op.permute_dims(x, p) * y, q),
+        lambda x, p, q, axis: op.permute_dims(op.nn.softmax(op.permute_dims(x, p), axis), q),
+    ],
+)
+def cancel_permutes(call: relax.Call, graph: RuleGraph) -> relax.Expr | None:
     """permute(f(permute(x))) = f(x)"""
     region = _Permuted(graph, _PERMEABLE, [PERMUTE])
     (new,) = region.operands(call.args, tuple(order(graph, call)))
     return new if region.saved >= 0 and region.is_spent() else None
 
 
-@rule(*ELEMENTWISE, of=PERMUTE)
-def share_permute(call: Any, graph: Graph) -> Any:
+@rule(
+    *ELEMENTWISE,
+    of=PERMUTE,
+    examples=[lambda x, y, p: op.permute_dims(x, p) - op.permute_dims(y, p)],
+)
+def share_permute(call: relax.Call, graph: RuleGraph) -> relax.Expr | None:
     """permute(x) + permute(y) = permute(x + y)"""
     if len(call.args) < 2:
         return None
@@ -258,8 +267,12 @@ def share_permute(call: Any, graph: Graph) -> Any:
     return permuted(new, [*map(layout.index, range(len(layout)))]) if is_gain else None
 
 
-@rule(*REDUCTIONS, of=[*_PERMEABLE, PERMUTE])
-def reduce_before_permute(call: Any, graph: Graph) -> Any:
+@rule(
+    *REDUCTIONS,
+    of=[*_PERMEABLE, PERMUTE],
+    examples=[lambda x, p, axis, keep: op.sum(op.permute_dims(x, p), axis, keep)],
+)
+def reduce_before_permute(call: relax.Call, graph: RuleGraph) -> relax.Expr | None:
     """sum(f(permute(x))) = permute(sum(f(x))), if the terms keep their order"""
     region = _Permuted(graph, _PERMEABLE, [PERMUTE])
     layout, mixed = region.undoing(), sorted(own_axes(graph, call))
@@ -275,35 +288,46 @@ def reduce_before_permute(call: Any, graph: Graph) -> Any:
     return permuted(along(call, [new], sorted(over)), [*map(left.index, sorted(left))])
 
 
-@rule(*RESHAPES, of=_RESHAPEABLE)
-def cancel_reshapes(call: Any, graph: Graph) -> Any:
+@rule(
+    *RESHAPES,
+    of=_RESHAPEABLE,
+    examples=[
+        lambda x, y, s, t: op.reshape(op.reshape(x, s) + y, t),
+        lambda x, w, s, t: op.reshape(op.matmul(op.reshape(x, s), w), t),
+    ],
+)
+def cancel_reshapes(call: relax.Call, graph: RuleGraph) -> relax.Expr | None:
     """reshape(f(reshape(x))) = f(x), where f may hold matmuls"""
     return _cancelled(call, graph, _Reshaped(graph, _RESHAPEABLE, RESHAPES))
 
 
 @rule(*RESHAPES, of=_RESHAPEABLE)
-def cancel_every_reshape(call: Any, graph: Graph) -> Any:
+def cancel_every_reshape(call: relax.Call, graph: RuleGraph) -> relax.Expr | None:
     """As `cancel_reshapes`, for a build whose matmuls read their weights as they lie"""
     region = _Reshaped(graph, _RESHAPEABLE, RESHAPES)
     region.saves_memory = False
     return _cancelled(call, graph, region)
 
 
-def _cancelled(call: Any, graph: Graph, region: _Reshaped) -> Any:
+def _cancelled(call: relax.Call, graph: RuleGraph, region: _Reshaped) -> Any:
     old, new = graph.shape(call.args[0]), graph.shape(call)
     kept = next(
         (n for n, pair in enumerate(zip(old[::-1], new[::-1], strict=False)) if not equal(*pair)),
         min(len(old), len(new)),
     )
     region.plan(new[: len(new) - kept], kept)
-    (result,) = region.operands(call.args[:1], None)
+    (result,) = region.operands(call.args[:1], ())
     # Matmuls that share a reshaped input all come to share its replacement.
     is_gain = region.saved + min(region.remade, region.has_matmul) >= 0
     return result if is_gain and region.is_spent() else None
 
 
-@rule(*RESHAPES, of=_RESHAPEABLE)
-def matmul_before_reshape(call: Any, graph: Graph) -> Any:
+@rule(
+    *RESHAPES,
+    of=_RESHAPEABLE,
+    examples=[lambda x, w, s, t: op.reshape(op.matmul(op.reshape(x, s), w), t)],
+)
+def matmul_before_reshape(call: relax.Call, graph: RuleGraph) -> relax.Expr | None:
     """reshape(matmul(reshape(x), w)) = reshape(matmul(x, w))"""
     region = _Reshaped(graph, _RESHAPEABLE, RESHAPES)
     nearest = graph.producer(region.layouts[0], *RESHAPES)
@@ -311,26 +335,26 @@ def matmul_before_reshape(call: Any, graph: Graph) -> Any:
     if len(source) < 2 or not all_equal(source[-1:], graph.shape(nearest)[-1:]):
         return None
     region.plan(source[:-1], 1)
-    (result,) = region.operands(call.args[:1], None)
+    (result,) = region.operands(call.args[:1], ())
     if result is None or not region.has_matmul or region.saved < 0 or not region.is_spent():
         return None
     return reshape(graph, result, source[:-1] + graph.shape(call.args[0])[-1:], graph.shape(call))
 
 
 @rule(*REDUCTIONS, of=RESHAPES)
-def reduce_all_of_reshape(call: Any, graph: Graph) -> Any:
+def reduce_all_of_reshape(call: relax.Call, graph: RuleGraph) -> relax.Expr | None:
     """sum(reshape(x)) = sum(x), over all axes"""
     inner = graph.producer(call.args[0], *RESHAPES)
     is_all = inner is not None and graph.shape(call) == [] and graph.shape(inner.args[0]) != []
-    return like(call, inner.args[0], axis=None) if is_all and graph.shape(inner) else None
+    return with_operands(call, inner.args[0], axis=None) if is_all and graph.shape(inner) else None
 
 
 @rule(*ELEMENTWISE, _MATMUL, of=BROADCAST)
-def implicit_broadcast(call: Any, graph: Graph) -> Any:
+def implicit_broadcast(call: relax.Call, graph: RuleGraph) -> relax.Expr | None:
     """x + broadcast(y) = x + y, and f(broadcast(y)) = broadcast(f(y))"""
-    op, shape = op_name(call), graph.shape(call)
-    core = 2 if op == _MATMUL else 0  # the last axes, which do not broadcast
-    args = [_unbroadcast(graph, op, each, core) for each in call.args]
+    name, shape = op_name(call), graph.shape(call)
+    core = 2 if name == _MATMUL else 0  # the last axes, which do not broadcast
+    args = [_unbroadcast(graph, name, each, core) for each in call.args]
     changed = [old for old, new in zip(call.args, args, strict=True) if not old.same_as(new)]
     shapes = [graph.shape(each) for each in args]
     if not changed or min(map(len, shapes)) < core:
@@ -340,58 +364,58 @@ def implicit_broadcast(call: Any, graph: Graph) -> Any:
         for back in range(core + 1, len(shape) + 1)
     )
     if is_whole:
-        return like(call, *args)
+        return with_operands(call, *args)
     # A division that a broadcast to nothing has kept from running could fault.
-    if facts_of(op).divides and is_integer(graph, call):
+    if facts_of(name).divides and is_integer(graph, call):
         return None
     is_spent = any(graph.user_count(each) == 1 for each in changed)
-    return relax.op.broadcast_to(like(call, *args), relax.ShapeExpr(shape)) if is_spent else None
+    return op.broadcast_to(with_operands(call, *args), relax.ShapeExpr(shape)) if is_spent else None
 
 
-def _unbroadcast(graph: Graph, op: str, expr: Any, core: int) -> Any:
+def _unbroadcast(graph: RuleGraph, name: str, expr: relax.Expr, core: int) -> relax.Expr:
     if (inner := graph.producer(expr, BROADCAST)) is None:
         return expr
     x, wide = inner.args[0], graph.shape(expr)[::-1]
-    if is_inline_scalar(x) and not _can_inline(graph, op, x):
+    if is_inline_scalar(x) and not _can_inline(graph, name, x):
         return expr
     own = graph.shape(x)[::-1]
     is_plain = all(equal(a, b) or equal(a, 1) for a, b in zip(own, wide, strict=False))
     return x if is_plain and all_equal(own[:core], wide[:core]) else expr
 
 
-def _can_inline(graph: Graph, op: str, scalar: Any) -> bool:
+def _can_inline(graph: RuleGraph, name: str, scalar: relax.Expr) -> bool:
     """Whether `op` still builds, and gives the same bits, with the scalar written into it."""
     dtype, value = graph.dtype(scalar), graph.uniform(scalar)
     if "float" in dtype:
-        return facts_of(op).simplifies_only_zero and bool(value)
-    if value is None or op == "relax.astype":  # TVM refuses a scalar that a cast would wrap
+        return facts_of(name).simplifies_only_zero and bool(value)
+    if value is None or name == "relax.astype":  # TVM refuses a scalar that a cast would wrap
         return False
-    if op in ("relax.left_shift", "relax.right_shift"):
+    if name in ("relax.left_shift", "relax.right_shift"):
         return bool(0 <= value < bits(dtype))
-    if facts_of(op).divides:
+    if facts_of(name).divides:
         return bool(value > 0)
-    is_arithmetic = op in ("relax.add", "relax.subtract", "relax.multiply")
+    is_arithmetic = name in ("relax.add", "relax.subtract", "relax.multiply")
     return not is_arithmetic or wraps_when_inline(dtype, value)
 
 
 @rule(*REDUCTIONS, of=BROADCAST)
-def reduce_before_broadcast(call: Any, graph: Graph) -> Any:
+def reduce_before_broadcast(call: relax.Call, graph: RuleGraph) -> relax.Expr | None:
     """sum(broadcast(x)) = broadcast(sum(x)), along axes that are not broadcast"""
-    if (inner := sole(graph, call.args[0], BROADCAST)) is None:
+    if (inner := sole_producer(graph, call.args[0], BROADCAST)) is None:
         return None
     own, wide = graph.shape(inner.args[0]), graph.shape(inner)
     mixed = [axis - len(wide) for axis in own_axes(graph, call)]
     if not mixed or not all(-axis <= len(own) and equal(own[axis], wide[axis]) for axis in mixed):
         return None
-    return relax.op.broadcast_to(
-        along(call, inner.args[:1], mixed), relax.ShapeExpr(graph.shape(call))
-    )
+    return op.broadcast_to(along(call, inner.args[:1], mixed), relax.ShapeExpr(graph.shape(call)))
 
 
-@rule(*CONVOLUTIONS, of=PAD)
-def pad_in_convolution(call: Any, graph: Graph) -> Any:
+@rule(
+    *CONVOLUTIONS, of=PAD, examples=[lambda x, w: op.nn.conv1d(op.nn.pad(x, [0, 0, 0, 0, 1, 2]), w)]
+)
+def pad_in_convolution(call: relax.Call, graph: RuleGraph) -> relax.Expr | None:
     """conv(pad(x, zeros)) = conv(x, padding)"""
-    pad, layout = sole(graph, call.args[0], PAD), str(call.attrs.data_layout)
+    pad, layout = sole_producer(graph, call.args[0], PAD), str(call.attrs.data_layout)
     if pad is None or fill_of(pad) != (0.0).hex() or not layout.isupper():
         return None
     given = widths(pad)
@@ -401,7 +425,9 @@ def pad_in_convolution(call: Any, graph: Graph) -> Any:
     added = [given[2 * axis + side] for side in (0, 1) for axis in spatial]
     padding = [int(old) + new for old, new in zip(call.attrs.padding, added, strict=True)]
     return (
-        like(call, pad.args[0], call.args[1], padding=padding) if sum(added) == sum(given) else None
+        with_operands(call, pad.args[0], call.args[1], padding=padding)
+        if sum(added) == sum(given)
+        else None
     )
 
 

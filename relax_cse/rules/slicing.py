@@ -5,25 +5,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from tvm import relax
+from tvm.relax import op
 
 from relax_cse.ir.ffi import op_name, whole_of
-from relax_cse.rewrite.graph import NoMatch
+from relax_cse.rewrite.graph import NoMatch, RuleGraph
 from relax_cse.rewrite.rule import rule
 from relax_cse.rules.terms import (
-    Graph,
-    Size,
-    all_equal,
     at_most,
     axes,
     const,
-    equal,
-    like,
+    is_only_used_here,
     size,
-    sole,
+    sole_producer,
+    with_operands,
 )
+from relax_cse.sizes.arithmetic import Size, all_equal, equal
 
 SLICE, CONCAT, TAKE = "relax.strided_slice", "relax.concat", "relax.take"
-PAD, _SPLIT, _FLIP = "relax.nn.pad", "relax.split", "relax.flip"
+PAD, _SPLIT = "relax.nn.pad", "relax.split"
 _MAX_PARTS = 32  # of a concat that is made of others, or a chain of n would cost n squared
 
 
@@ -42,12 +41,12 @@ class Span(NamedTuple):
 class Part(NamedTuple):
     """A tensor, and a span for each of its axes."""
 
-    whole: Any
+    whole: relax.Expr
     spans: list[Span]
 
 
 @rule(SLICE, "field", of=[SLICE, "field", _SPLIT])
-def slice_of_slice(call: Any, graph: Graph) -> Any:
+def slice_of_slice(call: relax.Call, graph: RuleGraph) -> relax.Expr | None:
     """x[a:b][c:d] = x[a + c : a + d]"""
     if (outer := part_of(graph, call)) is None:
         return None
@@ -64,7 +63,7 @@ def slice_of_slice(call: Any, graph: Graph) -> Any:
 
 
 @rule(SLICE, "field", of=[CONCAT, _SPLIT])
-def slice_of_concat(call: Any, graph: Graph) -> Any:
+def slice_of_concat(call: relax.Call, graph: RuleGraph) -> relax.Expr | None:
     """concat(x, y)[:len(x)] = x"""
     outer = part_of(graph, call)
     if outer is None or (joined := graph.producer(outer.whole, CONCAT)) is None:
@@ -90,11 +89,13 @@ def slice_of_concat(call: Any, graph: Graph) -> Any:
         return None
     shape = graph.shape(joined)
     shape[axis] = size(starts[last + 1] - starts[first])
-    return _sliced(graph, Part(like(joined, relax.Tuple(parts[first : last + 1])), spans), shape)
+    return _sliced(
+        graph, Part(with_operands(joined, relax.Tuple(parts[first : last + 1])), spans), shape
+    )
 
 
 @rule(SLICE, of=PAD)
-def slice_of_pad(call: Any, graph: Graph) -> Any:
+def slice_of_pad(call: relax.Call, graph: RuleGraph) -> relax.Expr | None:
     """pad(x, (a, b))[a : a + len(x)] = x"""
     outer = part_of(graph, call)
     if outer is None or (padded := graph.producer(outer.whole, PAD)) is None:
@@ -112,7 +113,7 @@ def slice_of_pad(call: Any, graph: Graph) -> Any:
 
 
 @rule(CONCAT)
-def empty_parts(call: Any, graph: Graph) -> Any:
+def empty_parts(call: relax.Call, graph: RuleGraph) -> relax.Expr | None:
     """concat(empty, x) = x"""
     parts, axis = _parts_of(graph, call)
     kept = [each for each in parts if not equal(graph.shape(each)[axis], 0)]
@@ -120,11 +121,11 @@ def empty_parts(call: Any, graph: Graph) -> Any:
 
 
 @rule(CONCAT, of=CONCAT)
-def concat_of_concat(call: Any, graph: Graph) -> Any:
+def concat_of_concat(call: relax.Call, graph: RuleGraph) -> relax.Expr | None:
     """concat(concat(x, y), z) = concat(x, y, z)"""
     parts, axis = _parts_of(graph, call)
     for at, part in enumerate(parts):
-        if (inner := sole(graph, part, CONCAT)) is not None:
+        if (inner := sole_producer(graph, part, CONCAT)) is not None:
             own, own_axis = _parts_of(graph, inner)
             if own_axis == axis and len(parts) + len(own) <= _MAX_PARTS:
                 return _joined(call, [*parts[:at], *own, *parts[at + 1 :]])
@@ -132,7 +133,7 @@ def concat_of_concat(call: Any, graph: Graph) -> Any:
 
 
 @rule(CONCAT, of=[SLICE, "field"])
-def adjacent_parts(call: Any, graph: Graph) -> Any:
+def adjacent_parts(call: relax.Call, graph: RuleGraph) -> relax.Expr | None:
     """concat(x[a:b], x[b:c]) = x[a:c]"""
     given, axis = _parts_of(graph, call)
     runs: list[tuple[Part | None, list[Any]]] = []
@@ -144,33 +145,33 @@ def adjacent_parts(call: Any, graph: Graph) -> Any:
             runs.append((part, [each]))
     parts = []
     for part, run in runs:
-        are_spent = all(sole(graph, each, SLICE) is not None for each in run)
+        are_spent = all(sole_producer(graph, each, SLICE) is not None for each in run)
         is_gain = part and len(run) > 1 and (are_spent or _is_whole(graph, part))
         parts += [_sliced(graph, part)] if part and is_gain else run
     return _joined(call, parts) if len(parts) < len(given) else None
 
 
-@rule(PAD, of=PAD)
-def pad_of_pad(call: Any, graph: Graph) -> Any:
+@rule(
+    lambda x, a, b, fill: op.nn.pad(op.nn.pad(x, a, "constant", fill), b, "constant", fill),
+    where=lambda x, a, b, call, graph: (
+        is_only_used_here(graph, call)
+        and len(a) == len(b) == 2 * x.ty.ndim
+        and min(a + b, default=0) >= 0
+    ),
+)
+def pad_of_pad(x: relax.Expr, a: list[int], b: list[int], fill: float) -> relax.Expr:
     """pad(pad(x, a), b) = pad(x, a + b), with one constant"""
-    inner = sole(graph, call.args[0], PAD)
-    if inner is None or fill_of(call) is None or fill_of(inner) != fill_of(call):
-        return None
-    return like(
-        call, inner.args[0], pad_width=[*map(sum, zip(widths(call), widths(inner), strict=True))]
-    )
+    return op.nn.pad(x, [*map(sum, zip(a, b, strict=True))], "constant", fill)
 
 
-@rule(_FLIP, of=_FLIP)
-def flip_of_flip(call: Any, graph: Graph) -> Any:
+@rule(lambda x, axis: op.flip(op.flip(x, axis), axis))
+def flip_of_flip(x: relax.Expr) -> relax.Expr:
     """flip(flip(x)) = x"""
-    inner = graph.producer(call.args[0], _FLIP)
-    is_undone = inner is not None and _axis(graph, inner) == _axis(graph, call)
-    return inner.args[0] if is_undone else None
+    return x
 
 
 @rule(TAKE, of=["literal", "relax.arange"])
-def take_of_range(call: Any, graph: Graph) -> Any:
+def take_of_range(call: relax.Call, graph: RuleGraph) -> relax.Expr | None:
     """take(x, arange(a, b)) = x[a:b], if that is x, or joins a slice or a pad"""
     x, sliced = call.args[0], take_as_slice(call, graph)
     # Alone, a slice is no less work, and `Gradient` has no rule for one.
@@ -181,7 +182,7 @@ def take_of_range(call: Any, graph: Graph) -> Any:
 
 
 @rule(TAKE, of=["literal", "relax.arange"])
-def take_as_slice(call: Any, graph: Graph) -> Any:
+def take_as_slice(call: relax.Call, graph: RuleGraph) -> relax.Expr | None:
     """take(x, arange(a, b)) = x[a:b]"""
     (x, indices), axis = call.args, _axis(graph, call)
     if (counted := graph.producer(indices, "relax.arange")) is not None:
@@ -204,24 +205,25 @@ def take_as_slice(call: Any, graph: Graph) -> Any:
     return _sliced(graph, Part(x, spans)) if is_inside else None
 
 
-@rule(TAKE, of=TAKE)
-def take_of_take(call: Any, graph: Graph) -> Any:
+def _are_known_indices(i: relax.Expr, j: relax.Expr, call: relax.Call, graph: RuleGraph) -> bool:
+    first, second = graph.constant(i), graph.constant(j)
+    if first is None or second is None or first.ndim != 1 or graph.user_count(call.args[0]) > 1:
+        return False
+    return bool(np.isin(second, range(len(first))).all())
+
+
+@rule(
+    lambda x, i, j, axis, mode, other_mode: op.take(op.take(x, i, axis, mode), j, axis, other_mode),
+    where=_are_known_indices,
+)
+def take_of_take(
+    x: relax.Expr, i: relax.Expr, j: relax.Expr, axis: int, mode: str, graph: RuleGraph
+) -> relax.Expr:
     """take(take(x, i), j) = take(x, i[j]), for constant indices"""
-    inner = sole(graph, call.args[0], TAKE)
-    if inner is None or _axis(graph, inner) != _axis(graph, call):
-        return None
-    first, second = graph.constant(inner.args[1]), graph.constant(call.args[1])
-    if (
-        first is None
-        or second is None
-        or first.ndim != 1
-        or not np.isin(second, range(len(first))).all()
-    ):
-        return None
-    return like(inner, inner.args[0], const(first[second], str(first.dtype)))
+    return op.take(x, const(graph.constant(i)[graph.constant(j)], graph.dtype(i)), axis, mode)
 
 
-def widths(pad: Any) -> list[int]:
+def widths(pad: relax.Call) -> list[int]:
     """Before and after each axis. TVM takes a shorter list to be for the last ones."""
     given = [*map(int, pad.attrs.pad_width)]
     if len(given) != 2 * pad.ty.ndim or min(given, default=0) < 0:
@@ -229,12 +231,12 @@ def widths(pad: Any) -> list[int]:
     return given
 
 
-def fill_of(pad: Any) -> str | None:
+def fill_of(pad: relax.Call) -> str | None:
     """The constant that it pads with, in a form that tells the two zeros apart."""
     return float(pad.attrs.pad_value).hex() if pad.attrs.pad_mode == "constant" else None
 
 
-def bounds(graph: Graph, call: Any) -> list[tuple[int, Size, Size, Size]]:
+def bounds(graph: RuleGraph, call: relax.Call) -> list[tuple[int, Size, Size, Size]]:
     """The axis, begin, end and step of each cut of a `strided_slice`, as they are written."""
     listed, begins, ends, *steps = ([*map(size, graph.fields(each))] for each in call.args[1:])
     if {*map(type, listed)} - {int}:
@@ -245,7 +247,7 @@ def bounds(graph: Graph, call: Any) -> list[tuple[int, Size, Size, Size]]:
     return [*zip(cut, begins, ends, steps[0] if steps else [1] * len(cut), strict=True)]
 
 
-def part_of(graph: Graph, value: Any) -> Part | None:
+def part_of(graph: RuleGraph, value: Any) -> Part | None:
     """What a slice, or a field of a split, holds."""
     if value is None:
         return None
@@ -271,7 +273,7 @@ def part_of(graph: Graph, value: Any) -> Part | None:
 
 
 def _span(
-    graph: Graph, n: Size, is_inbound: bool, begin: Size, end: Size, step: Size
+    graph: RuleGraph, n: Size, is_inbound: bool, begin: Size, end: Size, step: Size
 ) -> Span | None:
     def clipped(at: Size) -> Size:
         if is_inbound:
@@ -292,7 +294,7 @@ def _span(
     return Span(begin, size(end - begin)) if step == 1 and is_ordered else None
 
 
-def _extended(graph: Graph, left: Part | None, right: Part | None, axis: int) -> Part | None:
+def _extended(graph: RuleGraph, left: Part | None, right: Part | None, axis: int) -> Part | None:
     if not left or not right or not graph.same(left.whole, right.whole):
         return None
     first, second = left.spans[axis], right.spans[axis]
@@ -306,11 +308,11 @@ def _extended(graph: Graph, left: Part | None, right: Part | None, axis: int) ->
     return Part(left.whole, spans) if all(all_equal(*pair) for pair in others) else None
 
 
-def _is_whole(graph: Graph, part: Part) -> bool:
+def _is_whole(graph: RuleGraph, part: Part) -> bool:
     return _sliced(graph, part) is part.whole
 
 
-def _sliced(graph: Graph, part: Part, shape: list[Size] | None = None) -> Any:
+def _sliced(graph: RuleGraph, part: Part, shape: list[Size] | None = None) -> relax.Expr:
     shape = graph.shape(part.whole) if shape is None else shape
     cuts = [
         (axis, span.start, span.end, span.step)
@@ -325,18 +327,18 @@ def _sliced(graph: Graph, part: Part, shape: list[Size] | None = None) -> Any:
     return relax.op.strided_slice(part.whole, listed, begins, ends, strides, not is_static)
 
 
-def _parts_of(graph: Graph, concat: Any) -> tuple[list[Any], int]:
+def _parts_of(graph: RuleGraph, concat: relax.Call) -> tuple[list[Any], int]:
     parts = graph.fields(concat.args[0])
     if concat.attrs.axis is None or not parts:
         raise NoMatch
     return parts, axes(graph, concat.attrs.axis, parts[0])[0]
 
 
-def _joined(concat: Any, parts: list[Any]) -> Any:
-    return parts[0] if len(parts) == 1 else like(concat, relax.Tuple(parts))
+def _joined(concat: relax.Call, parts: list[relax.Expr]) -> relax.Expr:
+    return parts[0] if len(parts) == 1 else with_operands(concat, relax.Tuple(parts))
 
 
-def _axis(graph: Graph, call: Any) -> int:
+def _axis(graph: RuleGraph, call: relax.Call) -> int:
     listed = axes(graph, call.attrs.axis, call.args[0])
     if len(listed) != 1:
         raise NoMatch

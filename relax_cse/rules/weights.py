@@ -3,15 +3,19 @@
 from typing import Any
 
 import numpy as np
+from tvm import relax
+from tvm.relax import op
 
 from relax_cse.ir.ffi import op_name, whole_of
 from relax_cse.ops.facts import ops_where
+from relax_cse.rewrite.graph import RuleGraph
 from relax_cse.rewrite.rule import rule
 from relax_cse.rules.algebra import SUBTRACT, offset, with_constant
 from relax_cse.rules.normalisation import ADD, DIVIDE, MULTIPLY
-from relax_cse.rules.terms import Graph, axes, const, has_shape_of, like, of, sole
+from relax_cse.rules.terms import axes, call_op, const, has_shape_of, sole_producer, with_operands
 
 MATMUL, _BATCH_NORM = "relax.matmul", "relax.nn.batch_norm"
+_PAIR = const([0.5, 2], "float32")  # for an example
 _LINEAR = [
     *ops_where(lambda facts: facts.is_contraction),
     "relax.nn.conv1d_transpose",
@@ -20,18 +24,25 @@ _LINEAR = [
 
 
 @rule(MULTIPLY, DIVIDE, of=[*_LINEAR, ADD, SUBTRACT], fast_math=True)
-def scale_after_weights(call: Any, graph: Graph) -> Any:
+def scale_after_weights(call: relax.Call, graph: RuleGraph) -> relax.Expr | None:
     """(conv(x, w) + b) * s = conv(x, w * s) + b * s, with one s for each output channel"""
     found = with_constant(graph, call, MULTIPLY)
-    if found is None or not has_shape_of(graph, found[0], call):
+    if found is None or not has_shape_of(graph, found.operand, call):
         return None
-    return _scaled(graph, found[0], found[1], None)
+    return _scaled(graph, found.operand, found.constant, None)
 
 
-@rule("field", of=_BATCH_NORM, fast_math=True)
-def batch_norm_after_weights(field: Any, graph: Graph) -> Any:
+@rule(
+    "field",
+    of=_BATCH_NORM,
+    fast_math=True,
+    examples=[
+        lambda x, w: op.nn.batch_norm(op.matmul(x, w), *[_PAIR] * 4, axis=1, training=False)[0]
+    ],
+)
+def batch_norm_after_weights(field: relax.TupleGetItem, graph: RuleGraph) -> relax.Expr | None:
     """batch_norm(conv(x, w)) = conv(x, w * s) + b, when it is not training"""
-    norm = sole(graph, whole_of(field), _BATCH_NORM)
+    norm = sole_producer(graph, whole_of(field), _BATCH_NORM)
     if norm is None or field.index != 0 or norm.attrs.training:
         return None
     x, *given = norm.args
@@ -46,9 +57,12 @@ def batch_norm_after_weights(field: Any, graph: Graph) -> Any:
 
 
 @rule(MATMUL, of=[MULTIPLY, DIVIDE], fast_math=True)
-def scale_before_weights(call: Any, graph: Graph) -> Any:
+def scale_before_weights(call: relax.Call, graph: RuleGraph) -> relax.Expr | None:
     """matmul(x * s, w) = matmul(x, s * w), with one s for each row of w"""
-    product, weight = sole(graph, call.args[0], MULTIPLY, DIVIDE), own_weight(graph, call.args[1])
+    product, weight = (
+        sole_producer(graph, call.args[0], MULTIPLY, DIVIDE),
+        own_weight(graph, call.args[1]),
+    )
     if product is None or weight is None or not (found := with_constant(graph, product, MULTIPLY)):
         return None
     x, scale, _ = found
@@ -62,28 +76,26 @@ def scale_before_weights(call: Any, graph: Graph) -> Any:
     ):
         return None
     new = _finite_product(weight, scale.reshape(-1, 1))
-    return None if new is None else like(call, x, new)
+    return None if new is None else with_operands(call, x, new)
 
 
-def own_weight(graph: Graph, expr: Any) -> Any:
+def own_weight(graph: RuleGraph, expr: relax.Expr) -> Any:
     """A constant of float32 or float64 that nothing else uses, and so is not stored twice."""
     known = graph.constant(expr)
     if known is None or known.dtype not in ("float32", "float64") or graph.user_count(expr) > 1:
         return None
-    return (
-        known if graph.context.rewriter.analysis.is_named_once(graph.context.tensor(expr)) else None
-    )
+    return known if graph.analysis.is_named_once(graph.tensor(expr)) else None
 
 
-def _scaled(graph: Graph, expr: Any, scale: Any, shift: Any) -> Any:
+def _scaled(graph: RuleGraph, expr: relax.Expr, scale: Any, shift: Any) -> Any:
     """`expr * scale + shift`, if `expr` is a linear op with any constant bias."""
-    if (biased := sole(graph, expr, ADD, SUBTRACT)) is not None:
+    if (biased := sole_producer(graph, expr, ADD, SUBTRACT)) is not None:
         found = offset(graph, biased)
-        if not found or found[2] < 0 or not has_shape_of(graph, found[0], biased):
+        if not found or found.sign < 0 or not has_shape_of(graph, found.operand, biased):
             return None
         with np.errstate(all="ignore"):
-            expr, shift = found[0], found[1] * scale + (0 if shift is None else shift)
-    linear = sole(graph, expr, *_LINEAR)
+            expr, shift = found.operand, found.constant * scale + (0 if shift is None else shift)
+    linear = sole_producer(graph, expr, *_LINEAR)
     if linear is None or (weight := own_weight(graph, linear.args[1])) is None:
         return None
     if not (places := _channel_axes(linear, weight.ndim)) or graph.dtype(linear) != weight.dtype:
@@ -94,11 +106,11 @@ def _scaled(graph: Graph, expr: Any, scale: Any, shift: Any) -> Any:
     new = _finite_product(weight, scale.reshape([-1] + [1] * (weight.ndim - 1 - places[1])))
     if new is None:
         return None
-    result = like(linear, linear.args[0], new)
-    return result if shift is None else of(ADD, result, const(shift, str(weight.dtype)))
+    result = with_operands(linear, linear.args[0], new)
+    return result if shift is None else call_op(ADD, result, const(shift, str(weight.dtype)))
 
 
-def _channel_axes(linear: Any, rank: int) -> tuple[int, int] | None:
+def _channel_axes(linear: relax.Call, rank: int) -> tuple[int, int] | None:
     """Where the output channels run, in the result and in the weights."""
     if op_name(linear) == MATMUL:
         return (linear.ty.ndim - 1, rank - 1) if rank >= 2 else None

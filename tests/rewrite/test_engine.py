@@ -201,7 +201,7 @@ def test_the_collector_is_on_while_a_users_rule_runs():
     ("make", "error", "message"),
     [
         (lambda: rule(lambda call, graph: None), TypeError, "needs the names of ops"),
-        (lambda: rule("abs"), ValueError, "write `relax.abs`"),
+        (lambda: rule("abs"), ValueError, "did you mean `relax.abs`"),
         (lambda: ApplyRules([lambda call, graph: None]), TypeError, "@relax_cse.rule"),
         (lambda: Optimize(rules=abs_of_negative), TypeError, "a list"),
         (lambda: Optimize(rewrite_limit=-1), ValueError, "at least 0"),

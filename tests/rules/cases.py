@@ -53,9 +53,18 @@ EXACT = {
         "R.nn.pad(R.nn.pad(x, [1, 0, 0, 2], 'reflect'), [0, 1, 0, 1], 'reflect')",
     ],
     "flip_of_flip": ["R.flip(R.flip(x, 1), -1) => x", "R.flip(R.flip(x, 1), 0)"],
+    "work_before_repeat": [
+        "R.cos(R.concat((x, x), 1)) => R.concat(((e := R.cos(x)), e), 1)",
+        "R.reshape(R.broadcast_to(x, (2, 4, 8)), (8, 8)) * R.const(3.0) => R.reshape(R.broadcast_to(x * R.const(3.0), (2, 4, 8)), (8, 8))",
+        "R.exp(R.repeat(s, 2, 1)) => R.repeat(R.exp(s), 2, 1)",
+        "R.cos(R.concat((x, y), 1))",
+        "R.concat((x, x), 0) * w",
+        "R.exp(R.repeat(x, 1, 1))",
+    ],
     "take_of_range": [
         "R.take(x, R.const([0, 1, 2, 3]), 0) => x",
-        "R.take(x, R.const([1, 3]), 1) => R.strided_slice(x, [1], [1], [4], [2])",
+        "R.take(cut(x, 1, 0, 6), R.const([1, 3]), 1) => R.strided_slice(cut(x, 1, 0, 6), [1], [1], [4], [2])",
+        "R.take(x, R.const([1, 3]), 1)",
         "R.take(s, R.arange(0, n, 1, 'int64'), 0) => s",
         "R.take(x, R.const([0, 1, 3]), 0)",
         "R.take(x, R.const([2, 3, 4]), 0, 'clip')",
@@ -246,6 +255,10 @@ FAST = {
         f"R.matmul(R.nn.softmax({_SCORES}, 2), k)",
         "R.matmul(R.nn.softmax(R.matmul(h, R.permute_dims(k, [0, 1, 3, 2]), 'float64')), k, 'float32')",
         "R.matmul(R.nn.softmax(R.matmul(h, R.permute_dims(k, [0, 1, 3, 2])) * cut(x, 1, 0, 4)), k)",
+    ],
+    "swapped_extreme": [
+        "R.maximum(x, y) - R.maximum(y, x) => (e := R.maximum(x, y)) - e",
+        "R.maximum(x, y) - R.minimum(y, x)",
     ],
     "gather_floats": [
         "x * R.const(3.0) / R.const(2.0) => x * R.const(1.5)",

@@ -109,9 +109,7 @@ class Calls:
         if invocation.convention.in_place:
             targets = _in_place(call, invocation)
             writes = dict.fromkeys([*effect.writes, *targets])
-            shares = [*effect.shares, *targets]
-            inside = [each for each in effect.inside if each not in targets]
-            effect = effect._replace(writes=list(writes), shares=shares, inside=inside)
+            effect = effect._replace(writes=list(writes), shares=[*effect.shares, *targets])
         if call.op in self._exempt or invocation.callee.name in self._exempt:
             return effect._replace(barrier=Reason.EXEMPT)
         if effect.barrier is None and (effect.writes or not invocation.convention.pure):

@@ -2,7 +2,7 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from relax_cse.analysis import casts, types
 from relax_cse.analysis.effects.effects import Effects
@@ -38,8 +38,8 @@ class Liveness:
             for child in children
         )
 
-    def drop_unused(self, edits: Edits, may_drop: Callable[[Node], bool]) -> None:
-        """Drop the bindings that nothing needs after the edits, of those that `may_drop` admits."""
+    def unused(self, edits: Edits, may_drop: Callable[[Node], bool]) -> Iterator[Node]:
+        """The bindings that nothing needs after the edits, of those that `may_drop` admits."""
         used = {edits.graph.root}
         live: set[Node] = set()
         bodies = {edits.graph.root.scope}  # those that stay
@@ -50,7 +50,7 @@ class Liveness:
                 if node.binding is None:
                     continue
                 if not self._is_needed(node, edits, live) and may_drop(node):
-                    edits.dropped.add(node)
+                    yield node
                     continue
             live.add(node)
             used.update(edits.operands(node))

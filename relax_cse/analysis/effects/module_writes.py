@@ -53,7 +53,7 @@ class ModuleWrites:
         return [[Root.HIDDEN if place in hidden else place] for place in effect.writes]
 
     def _gives_back(self, call: Node, given: Place) -> bool:
-        return types.holds_object(call.ty) and [*self.calls.effect(call).shares] == [given]
+        return types.holds_object(call.ty) and {*self.calls.effect(call).shares} == {given}
 
     def _cache_of(self, given: Place) -> Place:
         if isinstance(given, Root):

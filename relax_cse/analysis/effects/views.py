@@ -103,6 +103,6 @@ def _may_match(old: Any, new: Any) -> bool:
     return len(dtypes) <= 1 and len(sizes) <= 1
 
 
-def _size(ty: Any) -> int | None:
+def _size(ty: tvm.ir.Type) -> int | None:
     sizes = types.static_extents(ty)
     return None if sizes is None else math.prod(sizes)

@@ -3,6 +3,8 @@
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
+from tvm import relax
+
 from relax_cse.analysis.numbering.keys import exact_key
 from relax_cse.analysis.numbering.terms import Terms
 from relax_cse.analysis.numbering.values import Values
@@ -101,7 +103,7 @@ class _Listing:
             line += [function.is_pure, terms.number(function.attrs), terms.number(function.ret_ty)]
         return tuple(line)
 
-    def meaning_of_variable(self, var: Any) -> Any:
+    def meaning_of_variable(self, var: relax.Var) -> Any:
         if node := self._values.graph.variables.get(handle(var)):
             return self._meaning(node)
         return self._symbols.get(handle(var)) or self._values.meaning_of_variable(var)

@@ -3,7 +3,8 @@
 import contextlib
 import enum
 from collections.abc import Hashable
-from typing import Any
+
+import tvm
 
 from relax_cse.analysis import casts, types
 from relax_cse.analysis.numbering.bodies import Outlines, body_key
@@ -74,7 +75,7 @@ class Classes:
                 self.add(operand)
         return self.add(node)
 
-    def fit(self, offered: Any, wanted: Any) -> Fit | None:
+    def fit(self, offered: tvm.ir.Type, wanted: tvm.ir.Type) -> Fit | None:
         """How a value of type `offered` will do where `wanted` is expected, if it will."""
         if types.are_identical(offered, wanted, self._identical):
             return Fit.IDENTICAL

@@ -88,7 +88,7 @@ class Terms:
     def tuple_number(self, fields: list[Any]) -> int:
         return self._intern((relax.Tuple, *map(self.number, fields)))
 
-    def forget(self, var: Any) -> None:
+    def forget(self, var: relax.Var) -> None:
         """Ask for the number of `var` again when it is next needed."""
         self._numbers.pop(handle(var), None)
 
@@ -151,7 +151,7 @@ class Terms:
             return tvm_ffi.StructuralKey(term)  # type: ignore[no-any-return]
         return int(handle(term))  # it may have state that reflection does not show
 
-    def _integer(self, value: int, ty: Any) -> int:
+    def _integer(self, value: int, ty: tvm.ir.Type) -> int:
         number = self._integers[value, handle(ty)] = self._intern((_IntImm, value, self.number(ty)))
         if self.number(ty) == self._int64:
             self._polynomials[number] = {(): value} if value else {}

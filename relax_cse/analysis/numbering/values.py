@@ -3,6 +3,8 @@
 from collections.abc import Callable, Hashable
 from typing import Any
 
+from tvm import relax
+
 from relax_cse.analysis.numbering.terms import Interner, Terms
 from relax_cse.ir.ffi import handle
 from relax_cse.ir.graph import LITERAL, TUPLE, Graph, Node
@@ -46,7 +48,7 @@ class Values:
         source = self._sources.get(node, node)
         return source.expr if self._is_spelled(source) else self.rough[source]
 
-    def meaning_of_variable(self, var: Any) -> Any:
+    def meaning_of_variable(self, var: relax.Var) -> Any:
         node = self.graph.variables.get(handle(var))
         if node:
             return self.meaning(node)

@@ -21,11 +21,11 @@ from relax_cse.backend.build_report import failure
 from relax_cse.backend.schedule.stages import is_regular
 from relax_cse.backend.schedule.sums import is_narrow
 from relax_cse.ir import ffi
-from relax_cse.ir.edits import Edits, Rewrite
+from relax_cse.ir.edits import Rewrite
 from relax_cse.ir.ffi import collect, handle, op_name, structural_equal
 from relax_cse.ir.graph import CALL, Graph, Node
 from relax_cse.ir.program import Program
-from relax_cse.ir.write import write
+from relax_cse.rewrite.editor import Editor
 
 
 def fuse(mod: tvm.IRModule) -> tuple[tvm.IRModule, list[str]]:
@@ -102,17 +102,18 @@ class _Runs:
                         self._take_out(run, graph)
 
     def put_back(self) -> tvm.IRModule:
-        edits = {graph: Edits(graph) for graph in self._program.graphs.values()}
+        editors = {graph: Editor(graph) for graph in self._program.graphs.values()}
         for name, (run, inputs, outputs) in self._taken.items():
-            function, own = self.mod[name], edits[self._program.graph_of(run[0])]
+            function, editor = self.mod[name], editors[self._program.graph_of(run[0])]
             inner = map(handle, [*function.params[:-1], *function.body.body.fields])
             outer = dict(zip(inner, inputs + outputs, strict=True))
             fused = [relax.BindingBlock(ffi.substitute(ffi.bindings(function.body), outer))]
-            own.dropped.update(run[:-1])
-            own.rewrites[run[-1]] = Rewrite.to(relax.SeqExpr(fused, run[-1].var))
+            for node in run[:-1]:
+                editor.drop(node)
+            editor.replace(run[-1], Rewrite.to(relax.SeqExpr(fused, run[-1].var)))
         result = self._source.clone()
-        for graph, own in edits.items():
-            result[graph.name] = write(own) if own else graph.root.expr
+        for graph, editor in editors.items():
+            result[graph.name] = editor.written()
         return result
 
     def _take_out(self, run: list[Node], graph: Graph) -> None:

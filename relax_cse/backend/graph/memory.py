@@ -6,12 +6,11 @@ import tvm
 from tvm import relax
 
 from relax_cse.ir import ffi
-from relax_cse.ir.edits import Edits
 from relax_cse.ir.graph import CALL, IF, Graph, Node
 from relax_cse.ir.program import Program
 from relax_cse.ir.read import read
 from relax_cse.ir.walk import ScopedWalk, in_scope
-from relax_cse.ir.write import write
+from relax_cse.rewrite.editor import Editor
 
 
 def plan_memory(mod: tvm.IRModule) -> tvm.IRModule:
@@ -30,19 +29,21 @@ def plan_memory(mod: tvm.IRModule) -> tvm.IRModule:
 
 def _with_storage_in_scope(graph: Graph) -> relax.Function:
     """The plan may name storage that a branch has allocated, after that branch has ended."""
-    edits, walk = Edits(graph), ScopedWalk(graph)
+    editor, walk = Editor(graph), ScopedWalk(graph)
     for node in walk:
         if node.op == "relax.memory.alloc_tensor" and not in_scope(old := node.operands[0], node):
             storage = next(iter(walk.candidates(old, node)), None)
+            inserted = []
             if storage is None:
                 storage = Node(CALL, old.expr, node.scope, node.position, (), old.op)
                 storage.var = relax.Var(old.var.name, old.ty)
                 storage.binding = relax.VarBinding(storage.var, old.expr)
-                edits.inserted[node] = [storage]
+                inserted.append(storage)
                 walk.offer(old, [storage])
             operands = (storage, *node.operands[1:])
-            edits.values[node] = Node(CALL, node.expr, node.scope, node.position, operands, node.op)
-    return write(edits) if edits else graph.root.expr
+            value = Node(CALL, node.expr, node.scope, node.position, operands, node.op)
+            editor.rebind(node, value, inserted)
+    return editor.written()
 
 
 def _may_return_view(node: Node) -> bool:

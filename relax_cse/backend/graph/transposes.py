@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 
 from tvm import relax, te, tirx
 
-from relax_cse.backend.graph.te_calls import call_te
 from relax_cse.ir.ffi import typed
+from relax_cse.rewrite.graph import RuleGraph
 from relax_cse.rewrite.rule import rule
-from relax_cse.rules.terms import Graph, equal, order, reshaped
+from relax_cse.rules.terms import order, reshaped
+from relax_cse.sizes.arithmetic import equal
 
 
 class _Operand(NamedTuple):
@@ -19,7 +20,7 @@ class _Operand(NamedTuple):
 
 
 @rule("relax.matmul")
-def absorb_transposes(call: Any, graph: Graph) -> Any:
+def absorb_transposes(call: Any, graph: RuleGraph) -> Any:
     """matmul(permute(a), b) = a kernel that reads `a` where it lies"""
     if any(equal(size, 0) for each in (call, *call.args) for size in graph.shape(each)):
         return None
@@ -32,14 +33,14 @@ def absorb_transposes(call: Any, graph: Graph) -> Any:
     return _matmul(graph, call, left, right)
 
 
-def _operand(graph: Graph, tensor: Any) -> _Operand:
+def _operand(graph: RuleGraph, tensor: Any) -> _Operand:
     axes = tuple(range(len(graph.shape(tensor))))
     while (permute := graph.producer(tensor, "relax.permute_dims")) is not None:
         tensor, axes = permute.args[0], tuple(order(graph, permute)[axis] for axis in axes)
     return _Operand(tensor, axes)
 
 
-def _matmul(graph: Graph, call: relax.Call, left: _Operand, right: _Operand) -> Any:
+def _matmul(graph: RuleGraph, call: relax.Call, left: _Operand, right: _Operand) -> Any:
     dtype = graph.dtype(call)
 
     def read(tensor: te.Tensor, axes: Sequence[int], indices: Sequence[Any]) -> Any:
@@ -65,4 +66,6 @@ def _matmul(graph: Graph, call: relax.Call, left: _Operand, right: _Operand) -> 
 
         return te.compute(shape, element, name="matmul")
 
-    return call_te(graph, "matmul_t", matmul, left.tensor, right.tensor, [*call.ty.shape.values])
+    return graph.call_te(
+        matmul, left.tensor, right.tensor, [*call.ty.shape.values], name="matmul_t"
+    )

@@ -16,9 +16,10 @@ from relax_cse.ir.graph import IF, Node
 from relax_cse.ir.type_graph import definable_symbols
 from relax_cse.ops import table
 from relax_cse.ops.facts import facts_of
+from relax_cse.rewrite.graph import RuleGraph
 from relax_cse.rewrite.rewriter import Sweep
 from relax_cse.rewrite.rule import rule, step
-from relax_cse.rules.terms import Graph, axes, is_inline_scalar, like
+from relax_cse.rules.terms import axes, is_inline_scalar, with_operands
 
 
 @step
@@ -37,7 +38,7 @@ def separate_branch_symbols(sweep: Sweep) -> None:
                         fresh.setdefault(owner, {})[handle(symbol)] = symbol
         for owner, symbols in fresh.items():
             build = functools.partial(_with_own_symbols, symbols)
-            rewriter.edits.rewrites[owner] = Rewrite(owner.operands, build, owner.bodies)
+            rewriter.editor.replace(owner, Rewrite(owner.operands, build, owner.bodies))
 
 
 def _with_own_symbols(symbols: dict[int, Any], ty: Any, condition: Any, *branches: Any) -> Any:
@@ -59,7 +60,7 @@ def copy_pooled_results(sweep: Sweep) -> None:
             is_bound = node.binding is not None and not node.scope.sealed
             can_copy = is_exposed and is_bound and rewriter.copying_op(node.ty)
             if can_copy and (constant := rewriter.effects.calls.constant(node)) is not None:
-                rewriter.edits.rewrites[node] = Rewrite.to(rewriter.copy(node.ty, constant))
+                rewriter.editor.replace(node, Rewrite.to(rewriter.copy(node.ty, constant)))
 
 
 @step
@@ -75,7 +76,7 @@ def bind_float_zeros(sweep: Sweep) -> None:
             is_simplified = (facts.simplifies_only_zero or facts.divides) and not node.scope.sealed
             if is_simplified and any(_is_inline_zero(x.written) for x in node.operands):
                 build = functools.partial(_with_bound_zeros, node)
-                rewriter.edits.rewrites[node] = Rewrite(node.operands, build)
+                rewriter.editor.replace(node, Rewrite(node.operands, build))
 
 
 def _is_inline_zero(operand: relax.Expr) -> bool:
@@ -96,18 +97,18 @@ def _with_bound_zeros(call: Node, ty: tvm.ir.Type, *operands: relax.Expr) -> rel
 
 
 @rule("relax.cumsum")
-def wide_scan(call: Any, graph: Graph) -> Any:
+def wide_scan(call: Any, graph: RuleGraph) -> Any:
     """cumsum(x) = astype(cumsum(x, float32)), for narrower floats"""
     dtype = graph.dtype(call)
     return (
-        relax.op.astype(like(call, *call.args, dtype="float32"), dtype)
+        relax.op.astype(with_operands(call, *call.args, dtype="float32"), dtype)
         if is_narrow(dtype)
         else None
     )
 
 
 @rule(*(name for name, facts in table.BUILT_IN.items() if facts.sorts))
-def wide_sort(call: Any, graph: Graph) -> Any:
+def wide_sort(call: Any, graph: RuleGraph) -> Any:
     """sort(x) = astype(sort(astype(x, wider))), for the dtypes that TVM cannot sort
 
     It refuses most integers, and orders the bits of a bfloat16 or a float8 as another float's.
@@ -115,14 +116,16 @@ def wide_sort(call: Any, graph: Graph) -> Any:
     dtype = graph.dtype(call.args[0])
     if dtype in ("float16", "float32", "float64", "int32", "int64", "uint64"):
         return None
-    wide = like(call, relax.op.astype(call.args[0], "float32" if "float" in dtype else "int64"))
+    wide = with_operands(
+        call, relax.op.astype(call.args[0], "float32" if "float" in dtype else "int64")
+    )
     if not isinstance(call.ty, tvm.ir.TupleType):
         return relax.op.astype(wide, graph.dtype(call))
     return relax.Tuple([relax.op.astype(wide[0], dtype), wide[1]])
 
 
 @rule("relax.cumsum")
-def scan_of_columns(call: Any, graph: Graph) -> Any:
+def scan_of_columns(call: Any, graph: RuleGraph) -> Any:
     """cumsum(x, -1) = squeeze(cumsum(expand_dims(x, -1), -2), -1)
 
     On a GPU, TVM's scan of the last axis counts on the threads of a warp running in lockstep.
@@ -130,7 +133,7 @@ def scan_of_columns(call: Any, graph: Graph) -> Any:
     x, last = call.args[0], len(graph.shape(call.args[0])) - 1
     if call.attrs.axis is None or axes(graph, call.attrs.axis, x) != [last]:
         return None
-    return relax.op.squeeze(like(call, relax.op.expand_dims(x, -1), axis=last), -1)
+    return relax.op.squeeze(with_operands(call, relax.op.expand_dims(x, -1), axis=last), -1)
 
 
 def legalize_batch_norm(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:

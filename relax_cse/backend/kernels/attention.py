@@ -24,7 +24,7 @@ from relax_cse.backend.kernels.operands import (
 from relax_cse.backend.kernels.tile import Tile
 from relax_cse.backend.schedule.cpu.vector_math import exp_of_negative
 from relax_cse.backend.schedule.fences import opaque
-from relax_cse.rules.terms import Size, equal
+from relax_cse.sizes.arithmetic import Size, equal
 
 _KEYS = 96  # of a block
 _FEW = 4  # queries, which would leave most of a tile empty

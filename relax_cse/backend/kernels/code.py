@@ -10,13 +10,13 @@ import tvm_ffi
 from tvm import relax, s_tir, tirx
 
 from relax_cse.analysis import types
-from relax_cse.analysis.cost import nominal
 from relax_cse.backend.kernels.flops import symbols, with_flops
 from relax_cse.backend.schedule.cpu.vector_math import expanded
 from relax_cse.backend.schedule.fences import held, of_naturals
 from relax_cse.backend.schedule.stages import RULE
 from relax_cse.backend.targets import Registers
 from relax_cse.ir.ffi import collect, handle, variables
+from relax_cse.sizes.arithmetic import nominal
 
 Index = Any  # an integer, or an expression
 ZERO = tirx.const(0.0, "float32")

@@ -9,7 +9,7 @@ from tvm import tirx
 from relax_cse.backend.kernels.code import ZERO, Code, Index, least, parts
 from relax_cse.backend.kernels.matmul import Gathered, copy_cycles
 from relax_cse.backend.kernels.operands import Operand, Output, fixed, load
-from relax_cse.rules.terms import Size
+from relax_cse.sizes.arithmetic import Size
 
 _ROWS = 8  # of a depthwise task
 
@@ -18,7 +18,7 @@ class Window(NamedTuple):
     """How the kernel moves along one axis of the image."""
 
     length: Size
-    count: Size  # of results
+    count: Size  # type: ignore[assignment]  # of results
     taps: int
     stride: int = 1
     dilation: int = 1

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 from tvm import tirx
 
 from relax_cse.analysis import types
-from relax_cse.analysis.cost import nominal
 from relax_cse.backend.kernels.code import Code, Index, choice, most, parts, share
 from relax_cse.backend.kernels.operands import (
     COUNT,
@@ -30,7 +29,7 @@ from relax_cse.backend.kernels.operands import (
     tensors,
 )
 from relax_cse.backend.kernels.tile import Tile
-from relax_cse.rules.terms import Size, equal
+from relax_cse.sizes.arithmetic import Size, equal, nominal
 
 _PANEL_BYTES = 24 << 10  # of a first cache of 32 KiB or more
 _MAX_ROWS, _MAX_COLUMNS = 144, 256  # of a block, whose operands then fit a second of 512 KiB

@@ -13,7 +13,8 @@ from relax_cse.analysis import types
 from relax_cse.analysis.cost import size_in_bytes
 from relax_cse.backend.kernels.code import Code, Index
 from relax_cse.backend.schedule.fences import opaque
-from relax_cse.rules.terms import Size, equal, size
+from relax_cse.rules.terms import size
+from relax_cse.sizes.arithmetic import Size, equal
 
 _MOST_SHARING = 16  # two-bit numbers in a word
 COUNT = object()  # in the place of a tensor: each element is its own address
@@ -268,7 +269,7 @@ def _quotient(whole: Size, part: Size) -> Size | None:
 def _factors(whole: Size) -> tuple[int, list[Any]]:
     if type(whole) in (int, tirx.IntImm):
         return int(whole), []
-    if type(whole) is not tirx.Mul:
+    if not isinstance(whole, tirx.Mul):
         return 1, [whole]
     left, right = _factors(whole.a), _factors(whole.b)
     return left[0] * right[0], left[1] + right[1]

@@ -10,7 +10,7 @@ from relax_cse.backend.kernels.code import ZERO, Code, Index
 from relax_cse.backend.kernels.operands import Operand, Output, fixed, load
 from relax_cse.backend.schedule.cpu.vector_math import exp_of_negative
 from relax_cse.backend.schedule.fences import opaque
-from relax_cse.rules.terms import Size
+from relax_cse.sizes.arithmetic import Size
 
 Row = Callable[[Index, Index], Any]  # from the start of a vector and a lane to an element
 WAYS = 4  # vectors of partial results, which do not wait on one another

@@ -9,7 +9,7 @@ from tvm import tirx
 from relax_cse.backend.kernels import rows
 from relax_cse.backend.kernels.code import Code, Index, least, most, parts, share
 from relax_cse.backend.kernels.operands import Operand, Strided, fixed, load
-from relax_cse.rules.terms import Size, equal
+from relax_cse.sizes.arithmetic import Size, equal
 
 _PIECES = 4  # of each operand, so that threads have work even if there is one row
 _TERMS = 64  # that one lane adds up in float32, before the sum goes on in float64

@@ -9,7 +9,6 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from relax_cse.analysis.cost import nominal
 from relax_cse.backend.kernels.code import Code, Index, least, parts, share
 from relax_cse.backend.kernels.matmul import Sizes
 from relax_cse.backend.kernels.operands import (
@@ -22,7 +21,7 @@ from relax_cse.backend.kernels.operands import (
     phases,
     sharing,
 )
-from relax_cse.rules.terms import equal
+from relax_cse.sizes.arithmetic import equal, nominal
 
 _ROWS = 4  # that meet each weight while it is in a register
 _STREAMS = 8  # rows of the right operand that are read side by side

@@ -7,7 +7,7 @@ from tvm import tirx
 
 from relax_cse.backend.kernels.code import Code, Index
 from relax_cse.backend.targets import Registers
-from relax_cse.rules.terms import Size
+from relax_cse.sizes.arithmetic import Size
 
 _IN_FLIGHT = 8  # two multiply-add units with a latency of four cycles need so many sums
 

@@ -18,7 +18,7 @@ from relax_cse.backend.kernels.convolution import Window, unravelled, windows_of
 from relax_cse.backend.kernels.operands import Operand, Output
 from relax_cse.backend.kernels.tile import Tile
 from relax_cse.backend.schedule.fences import opaque
-from relax_cse.rules.terms import Size
+from relax_cse.sizes.arithmetic import Size
 
 PLACES = 16
 _MAX_SQUARES = 56  # of a task

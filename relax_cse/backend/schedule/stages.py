@@ -9,9 +9,9 @@ import tvm
 import tvm_ffi
 from tvm import s_tir, tirx
 
-from relax_cse.analysis.cost import NOMINAL_SIZE
 from relax_cse.analysis.kernels import is_pure_intrinsic, kernel_facts
 from relax_cse.ir.ffi import collect, handle, structural_equal
+from relax_cse.sizes.arithmetic import NOMINAL_SIZE
 
 RULE = "relax_cse.rule"  # the attribute that names what has generated a kernel
 

@@ -15,13 +15,7 @@ from tvm import relax, tirx
 from relax_cse.analysis.types import extents
 from relax_cse.check.inputs import landmarks
 from relax_cse.check.inputs.indices import uses_of
-from relax_cse.check.inputs.sizes import (
-    alike,
-    estimate,
-    size_range,
-    symbols,
-    trial_sizes,
-)
+from relax_cse.check.inputs.sizes import alike, estimate, size_range, symbols, trial_sizes
 from relax_cse.check.inputs.values import (
     FIRST_SIZES,
     NANS,

@@ -11,6 +11,7 @@ from relax_cse.frontend.formulas import Unreadable, formula
 from relax_cse.ir import ffi
 from relax_cse.ir.ffi import collect, handle
 from relax_cse.ir.program import SIZE_RANGES, USUAL_SIZES
+from relax_cse.sizes.arithmetic import evaluated
 
 
 def estimate(extent: Any, known: Mapping[int, int], otherwise: int) -> int:
@@ -18,17 +19,6 @@ def estimate(extent: Any, known: Mapping[int, int], otherwise: int) -> int:
         return int(extent.value)
     values = {key: known.get(key, otherwise) for key in ffi.variables(extent)}
     return abs(evaluated(extent, values) or otherwise)
-
-
-def evaluated(extent: Any, sizes: Mapping[int, int]) -> int | None:
-    constants = {
-        handle(var): tirx.IntImm(var.ty.dtype, sizes[handle(var)])
-        for var in collect(extent, tvm.ir.Var)
-        if handle(var) in sizes
-    }
-    if constants:
-        extent = tvm.sym.Analyzer().simplify(ffi.substitute(extent, constants))
-    return int(extent.value) if isinstance(extent, tirx.IntImm) else None
 
 
 def alike(function: relax.Function, length: int, batch: int) -> dict[str, int]:

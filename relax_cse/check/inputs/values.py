@@ -13,10 +13,8 @@ from tvm import relax
 
 from relax_cse.check.inputs import landmarks
 from relax_cse.check.inputs.indices import Use, Uses
-from relax_cse.check.inputs.sizes import (
-    evaluated,
-)
 from relax_cse.ir.ffi import handle
+from relax_cse.sizes.arithmetic import evaluated
 
 # The first symbolic size in each trial. Floats are of both signs, then positive, then negative,
 # which gets past a `log` and to both sides of most tests of the data. Then values are spread over

@@ -86,13 +86,14 @@ def _join(rewriter: Rewriter, run: list[Node]) -> None:
     users = rewriter.graph.users
     needed = [node for node in others if node in users and users[node][-1].position > last.position]
     bodies = [body for node in run for body in node.bodies]
-    rewriter.edits.dropped.update(others)
+    for node in others:
+        rewriter.editor.drop(node)
     # As operands, they keep alive what they name.
     build = functools.partial(_joined, run, [*needed, last])
-    rewriter.edits.rewrites[last] = Rewrite([run[0].operands[0], *others], build, bodies)
+    rewriter.editor.replace(last, Rewrite([run[0].operands[0], *others], build, bodies))
 
 
-def _joined(run: list[Node], results: list[Node], _: Any, flag: Any, *rest: Any) -> Any:
+def _joined(run: list[Node], results: list[Node], _: Any, flag: relax.Expr, *rest: Any) -> Any:
     branches, (*others, last) = rest[len(run) - 1 :], results
     sides = [_side(run, results, iter(branches[side::2])) for side in (0, 1)]
     choice = ffi.typed(relax.If(flag, *sides), sides[0].ty)

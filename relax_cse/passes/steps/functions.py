@@ -77,36 +77,33 @@ def _prune(sweep: Sweep, graph: Graph, sites: list[Node]) -> None:
     if (not idle and fields is None) or not sweep.admit(graph.name):
         return
 
-    def narrowed(ty: Any) -> Any:
+    def narrowed(ty: tvm.ir.Type) -> Any:
         return ty if fields is None else relax.TupleType([ty.fields[index] for index in fields])
 
-    edits = sweep.rewriters[graph.name].edits
-    edits.signature = [params[index].var for index in kept], narrowed(function.ret_ty)
-    ty = relax.FuncType([params[i].ty for i in kept], edits.signature[1], function.is_pure)
+    editor, result = sweep.rewriters[graph.name].editor, narrowed(function.ret_ty)
+    editor.set_signature([params[index].var for index in kept], result)
+    ty = relax.FuncType([params[index].ty for index in kept], result, function.is_pure)
     var = sweep.retyped[graph.name] = ffi.typed(tvm.ir.GlobalVar(graph.name), ty)
     if fields is not None:
         whole = graph.root.bodies[0].result.operands[0]
         listed = [whole.operands[index] for index in fields]
-        edits.rewrites[whole] = Rewrite(
-            listed, lambda _, *x: relax.Tuple(x), (), narrowed(whole.ty)
-        )
+        editor.replace(whole, Rewrite(listed, lambda _, *x: relax.Tuple(x), (), narrowed(whole.ty)))
     for site in sites:
         caller = sweep.program.graph_of(site)
-        rewrites = sweep.rewriters[caller.name].edits.rewrites
+        replace = sweep.rewriters[caller.name].editor.replace
         build = functools.partial(_call, var, narrowed(site.expr.ty), site.expr.span)
         new_type = None if fields is None else narrowed(site.ty)
-        rewrites[site] = Rewrite([site.operands[1 + index] for index in kept], build, (), new_type)
+        replace(site, Rewrite([site.operands[1 + index] for index in kept], build, (), new_type))
         for user in () if fields is None else caller.users[site]:
-            rewrites[user] = Rewrite(
-                [site], functools.partial(_field, (fields or []).index(user.expr.index))
-            )
+            place = (fields or []).index(user.expr.index)
+            replace(user, Rewrite([site], functools.partial(_field, place)))
 
 
-def _call(callee: Any, ty: Any, span: Any, _: Any, *args: Any) -> Any:
+def _call(callee: relax.Expr, ty: tvm.ir.Type, span: tvm.ir.Span, _: Any, *args: relax.Expr) -> Any:
     return ffi.make_call(ty, callee, args, None, [], span)
 
 
-def _field(index: int, ty: Any, whole: Any) -> Any:
+def _field(index: int, ty: tvm.ir.Type, whole: relax.Expr) -> Any:
     return ffi.typed(relax.TupleGetItem(whole, index), ty)
 
 
@@ -128,11 +125,10 @@ def _fields_read(sweep: Sweep, graph: Graph, sites: list[Node]) -> list[int] | N
 
 
 @rule("call")
-def inline_function(call: Any, graph: RuleGraph) -> Any:
+def inline_function(call: relax.Call, graph: RuleGraph) -> relax.Expr | None:
     """f(x) = the body of f, if that repeats work which the caller does on x too"""
-    context = graph.context
-    program, draft = context.rewriter.analysis.program, context.draft
-    site = draft.value(context.site)
+    program, draft = graph.analysis.program, graph.draft
+    site = draft.value(graph.site)
     if not (callee := _inlinable(program, site)):
         return None
     work = {*_first_steps(callee, _arguments(graph, site))}
@@ -142,10 +138,10 @@ def inline_function(call: Any, graph: RuleGraph) -> Any:
         for user in itertools.islice(draft.users(arg), _MAX_USERS)
     )
     if all(
-        work.isdisjoint(_work_of(graph, user)) for user in users if _may_merge(user, context.site)
+        work.isdisjoint(_work_of(graph, user)) for user in users if _may_merge(user, graph.site)
     ):
         return None
-    if any(map(context.rewriter.analysis.liveness.must_run, callee.nodes)):
+    if any(map(graph.analysis.liveness.must_run, callee.nodes)):
         return None
     params, function = callee.root.bodies[0].params, callee.root.expr
     fresh = [symbol for param in params for symbol in callee.defined_symbols.get(param, [])]
@@ -180,14 +176,14 @@ def _may_merge(user: Node, site: Node) -> bool:
 
 
 def _arguments(graph: RuleGraph, call: Node) -> list[Node]:
-    return [*map(graph.context.draft.definition, call.operands[call.op is None :])]
+    return [*map(graph.draft.definition, call.operands[call.op is None :])]
 
 
 def _work_of(graph: RuleGraph, user: Node) -> Iterator[Hashable]:
-    call = graph.context.draft.value(user)
+    call = graph.draft.value(user)
     if call.op:
         yield _key(call, _arguments(graph, call))
-    elif callee := _inlinable(graph.context.rewriter.analysis.program, call):
+    elif callee := _inlinable(graph.analysis.program, call):
         yield from _first_steps(callee, _arguments(graph, call))
 
 

@@ -9,10 +9,11 @@ from tvm import relax
 
 from relax_cse.ir.graph import Node
 from relax_cse.rewrite.driver import Matcher
+from relax_cse.rewrite.graph import RuleGraph
 from relax_cse.rewrite.rewriter import Rewriter, Sweep
 from relax_cse.rewrite.rule import rule, step
 from relax_cse.rules.algebra import with_constant
-from relax_cse.rules.terms import Graph, const, like
+from relax_cse.rules.terms import const, with_operands
 from relax_cse.rules.weights import MATMUL, own_weight
 
 
@@ -33,7 +34,7 @@ class _Merger:
         self._members: dict[Node, tuple[list[Any], int]] = {}  # by last call: its group, and place
 
         @rule(MATMUL, "relax.add")
-        def merge_matmuls(_: Any, graph: Graph) -> Any:
+        def merge_matmuls(_: Any, graph: RuleGraph) -> Any:
             return self._slice(graph)
 
         self._matcher = Matcher(rewriter, [merge_matmuls])
@@ -69,22 +70,22 @@ class _Merger:
             and self._rewriter.is_open(user)
         ):
             found = with_constant(graph, user.expr, "relax.add")
-            if found and found[1].shape == weight.shape[1:] and user.pattern is None:
-                return user, matmul.expr, weight, found[1]
+            if found and found.constant.shape == weight.shape[1:] and user.pattern is None:
+                return user, matmul.expr, weight, found.constant
         return matmul, matmul.expr, weight, None
 
-    def _slice(self, graph: Graph) -> Any:
-        if graph.context.site not in self._members:
+    def _slice(self, graph: RuleGraph) -> Any:
+        if graph.site not in self._members:
             return None
-        group, at = self._members.pop(graph.context.site)
+        group, at = self._members.pop(graph.site)
         _, calls, weights, biases = zip(*group, strict=True)
         if at:
-            first = graph.context.draft.value(group[0][0])
+            first = graph.draft.value(group[0][0])
             if first.op != "relax.strided_slice":
                 return None
             whole = first.operands[0].var
         else:
-            whole = like(
+            whole = with_operands(
                 calls[0], calls[0].args[0], const(np.hstack(weights), str(weights[0].dtype))
             )
             if biases[0] is not None:

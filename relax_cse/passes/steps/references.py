@@ -37,12 +37,12 @@ def _visit(rewriter: Rewriter, node: Node) -> None:
     ):
         return
     is_promoted = node.kind is ALIAS and _can_take_over(rewriter, source, node)
-    edits.replacements[node] = source
+    rewriter.editor.forward(node, source)
     is_plain = node.kind is ALIAS and source is node.operands[0] and not is_promoted
     if (is_plain and _is_indispensable(rewriter, node)) or not rewriter.admit(node):
-        del edits.replacements[node]
+        rewriter.editor.take_back(node)
     elif is_promoted:
-        edits.promoted[source] = node.var.name
+        rewriter.editor.make_output(source, node.var.name)
 
 
 def _named_by(rewriter: Rewriter, node: Node) -> tuple[Node, Node] | None:
@@ -111,7 +111,7 @@ def localise_outputs(sweep: Sweep) -> None:
         for node in rewriter.graph.nodes:
             is_output = type(node.var) is relax.Var and node.scope.is_dataflow
             if is_output and _can_localise(rewriter, node) and rewriter.admit(node):
-                rewriter.edits.demoted.add(node)
+                rewriter.editor.make_local(node)
 
 
 def _can_localise(rewriter: Rewriter, node: Node) -> bool:

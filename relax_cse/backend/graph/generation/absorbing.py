@@ -23,11 +23,12 @@ from relax_cse.backend.kernels.operands import (
 from relax_cse.backend.schedule.cpu.vector_math import MAX_COPIES
 from relax_cse.ir.ffi import handle, op_name
 from relax_cse.ir.graph import Node
-from relax_cse.rewrite.graph import NoMatch
+from relax_cse.rewrite.graph import NoMatch, RuleGraph
 from relax_cse.rewrite.rewriter import Rewriter
 from relax_cse.rules.layout import BROADCAST, PERMUTE, RESHAPES
 from relax_cse.rules.slicing import SLICE, part_of
-from relax_cse.rules.terms import ELEMENTWISE, Graph, equal, order
+from relax_cse.rules.terms import ELEMENTWISE, order
+from relax_cse.sizes.arithmetic import equal
 
 _LAYOUTS = {PERMUTE, *RESHAPES}
 _KERNEL, _VIEW = "relax.call_tir", "relax.memory.view"
@@ -36,7 +37,7 @@ _MAX_EPILOGUE = 24
 
 
 def read(
-    graph: Graph, expr: Any, depth: int = 0, ops: Any = (*ELEMENTWISE, _KERNEL), copies: int = 1
+    graph: RuleGraph, expr: Any, depth: int = 0, ops: Any = (*ELEMENTWISE, _KERNEL), copies: int = 1
 ) -> Any:
     """Through the ops that only move elements, and `depth` of `ops`. Its users make `copies`."""
     plain = Strided.of(expr, graph.shape(expr))
@@ -57,7 +58,7 @@ def read(
         return plain
 
 
-def read_lazily(graph: Graph, expr: Any) -> Any:
+def read_lazily(graph: RuleGraph, expr: Any) -> Any:
     """A mask or a dequantised weight is worked out as it is needed, and never stored."""
     found = read(graph, expr, _MAX_DEPTH)
     stored = {handle(x.tensor): x.tensor.ty for x in tensors(found) if x.tensor is not COUNT}
@@ -65,7 +66,7 @@ def read_lazily(graph: Graph, expr: Any) -> Any:
     return found if isinstance(found, Apply) and is_smaller else read(graph, expr)
 
 
-def _applied(graph: Graph, call: Any, operand: Callable[[Any], Operand]) -> Apply:
+def _applied(graph: RuleGraph, call: Any, operand: Callable[[Any], Operand]) -> Apply:
     if (found := scalar_function(call)) is None:
         raise Inexpressible
     shape = graph.shape(call)
@@ -74,7 +75,7 @@ def _applied(graph: Graph, call: Any, operand: Callable[[Any], Operand]) -> Appl
     )
 
 
-def _forward(graph: Graph, call: Any) -> Callable[[Strided], Strided]:
+def _forward(graph: RuleGraph, call: Any) -> Callable[[Strided], Strided]:
     op, shape = op_name(call), graph.shape(call)
     if op == PERMUTE:
         return lambda x: x.permuted(order(graph, call))
@@ -136,7 +137,7 @@ def _fits(node: Node, own: list[Node]) -> bool:
     return is_alike and scalar_function(node.expr) is not None
 
 
-def output(graph: Graph, head: Node, chain: list[Node], start: Operand = None) -> Output:
+def output(graph: RuleGraph, head: Node, chain: list[Node], start: Operand = None) -> Output:
     """In the shape of `head`. The last of `chain` is the call that the rule is shown."""
     inverses: list[Callable[[Strided], Strided]] = []
 
@@ -145,7 +146,7 @@ def output(graph: Graph, head: Node, chain: list[Node], start: Operand = None) -
 
     values: dict[int, Operand] = {handle(head.var): start}
     for node in chain:
-        call = graph.context.draft.expr(node) if node is chain[-1] else graph.producer(node.var)
+        call = graph.draft.expr(node) if node is chain[-1] else graph.producer(node.var)
         if call is None:
             raise NoMatch
         if node.op in _LAYOUTS:
@@ -163,14 +164,14 @@ def output(graph: Graph, head: Node, chain: list[Node], start: Operand = None) -
     return Output(values[handle(last)], back(Strided.of(None, graph.shape(last))))
 
 
-def _side(graph: Graph, expr: Any, shape: list[Any]) -> Any:
+def _side(graph: RuleGraph, expr: Any, shape: list[Any]) -> Any:
     """An operand of an epilogue. To scale a row again costs less than a launch to do it once."""
     is_row = sum(not equal(n, 1) for n in graph.shape(expr)) <= 1 < len(shape)
     found = read(graph, expr, 2 * is_row, ("relax.multiply", "relax.astype"))
     return mapped(found, lambda x: x.broadcast(shape))
 
 
-def _inverse(graph: Graph, call: Any) -> Callable[[Strided], Strided]:
+def _inverse(graph: RuleGraph, call: Any) -> Callable[[Strided], Strided]:
     if op_name(call) != PERMUTE:
         return lambda x: x.reshaped(graph.shape(call.args[0]))
     moved = order(graph, call)

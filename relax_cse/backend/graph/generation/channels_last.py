@@ -7,6 +7,7 @@ from tvm import relax
 
 from relax_cse.backend.graph.generation.writers import is_convolution
 from relax_cse.ir.ffi import handle, op_name
+from relax_cse.rewrite.graph import RuleGraph
 from relax_cse.rewrite.rule import Rule, rule
 from relax_cse.rules.layout import PERMUTE, join_permutes
 from relax_cse.rules.sinking import CONVOLUTIONS
@@ -14,22 +15,21 @@ from relax_cse.rules.slicing import CONCAT, PAD, widths
 from relax_cse.rules.terms import (
     ELEMENTWISE,
     REDUCTIONS,
-    Graph,
     along,
-    are_ones,
     axes,
     const,
-    like,
     order,
     own_axes,
     permuted,
+    with_operands,
 )
+from relax_cse.sizes.arithmetic import are_ones
 
 
 def rules() -> list[Rule]:
     derived: dict[int, tuple[Any, bool]] = {}  # by handle: whether it stems from a convolution
 
-    def stems(graph: Graph, expr: Any, depth: int = 8) -> bool:
+    def stems(graph: RuleGraph, expr: Any, depth: int = 8) -> bool:
         if handle(expr) not in derived:
             call = graph.producer(expr) if depth else None
             args = (
@@ -43,7 +43,7 @@ def rules() -> list[Rule]:
             derived[handle(expr)] = expr, found
         return derived[handle(expr)][1]
 
-    def is_turned(graph: Graph, expr: Any, rank: int) -> bool:
+    def is_turned(graph: RuleGraph, expr: Any, rank: int) -> bool:
         """Whether `expr` is the result of one, with its channels put first again."""
         inner = graph.producer(expr, PERMUTE)
         return (
@@ -53,7 +53,7 @@ def rules() -> list[Rule]:
         )
 
     @rule(*ELEMENTWISE, *REDUCTIONS, CONCAT, PAD, of=PERMUTE)
-    def keep_channels_last(call: Any, graph: Graph) -> Any:
+    def keep_channels_last(call: Any, graph: RuleGraph) -> Any:
         """f(to_first(x)) = to_first(f(x))"""
         op = op_name(call)
         args = graph.fields(call.args[0]) if op == CONCAT else [*call.args]
@@ -67,18 +67,20 @@ def rules() -> list[Rule]:
         new, first = [_channels_last(graph, each, rank) for each in args], _first(rank)
         if op == CONCAT:
             return permuted(
-                like(call, relax.Tuple(new), axis=first[axes(graph, call.attrs.axis, call)[0]]),
+                with_operands(
+                    call, relax.Tuple(new), axis=first[axes(graph, call.attrs.axis, call)[0]]
+                ),
                 first,
             )
         if op == PAD:
             sides = [widths(call)[2 * axis + side] for axis in _last(rank) for side in (0, 1)]
             return (
-                permuted(like(call, *new, pad_width=sides), first)
+                permuted(with_operands(call, *new, pad_width=sides), first)
                 if call.attrs.pad_mode == "constant"
                 else None
             )
         if op in ELEMENTWISE:
-            return permuted(like(call, *new), first)
+            return permuted(with_operands(call, *new), first)
         mixed = own_axes(graph, call)
         left = [axis for axis in _last(rank) if call.attrs.keepdims or axis not in mixed]
         # The order of its terms decides which NaNs a maximum keeps.
@@ -93,20 +95,20 @@ def rules() -> list[Rule]:
 
 
 @rule(*CONVOLUTIONS)
-def convolve_channels_last(call: Any, graph: Graph) -> Any:
+def convolve_channels_last(call: Any, graph: RuleGraph) -> Any:
     """conv(x, w) = to_first(conv(to_last(x), w))"""
-    context, attrs, (x, w) = graph.context, call.attrs, call.args
+    attrs, (x, w) = call.attrs, call.args
     names = "DHW"[5 - len(graph.shape(call)) :]
     image, kernel = f"N{names}C", f"{names}IO"
     if (
         attrs.out_layout == image
-        or context.effects.has_writes(context.site)
+        or graph.analysis.effects.has_writes(graph.site)
         or not is_convolution(graph, call)
     ):
         return None
     x = permuted(x, [*map(attrs.data_layout.index, image)])
     w = permuted(w, [*map(attrs.kernel_layout.index, kernel)])
-    new = like(call, x, w, data_layout=image, kernel_layout=kernel, out_layout=image)
+    new = with_operands(call, x, w, data_layout=image, kernel_layout=kernel, out_layout=image)
     return permuted(new, [*map(image.index, attrs.out_layout)])
 
 
@@ -118,7 +120,7 @@ def _last(rank: int) -> list[int]:
     return [0, *range(2, rank), 1]
 
 
-def _channels_last(graph: Graph, expr: Any, rank: int) -> Any:
+def _channels_last(graph: RuleGraph, expr: Any, rank: int) -> Any:
     shape = graph.shape(expr)
     if are_ones(shape) and len(shape) < rank:
         return expr

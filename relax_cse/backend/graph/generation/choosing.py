@@ -12,9 +12,9 @@ from relax_cse.backend.kernels.operands import Inexpressible
 from relax_cse.backend.targets import Registers
 from relax_cse.ir.graph import Node
 from relax_cse.rewrite.driver import Matcher
+from relax_cse.rewrite.graph import RuleGraph
 from relax_cse.rewrite.rewriter import Rewriter, Sweep
 from relax_cse.rewrite.rule import Rule, rule, step
-from relax_cse.rules.terms import Graph
 
 
 def steps(registers: Registers) -> list[Rule]:
@@ -50,8 +50,8 @@ def _replace_heads(
             taken.update(chain)
             chains[[head, *chain][-1]] = head, chain
 
-    def generate(_: Any, graph: Graph) -> Any:
-        head, chain = chains.pop(graph.context.site, (None, []))
+    def generate(_: Any, graph: RuleGraph) -> Any:
+        head, chain = chains.pop(graph.site, (None, []))
         if head is None:
             return None
         place = site(graph, head, chain)
@@ -64,7 +64,7 @@ def _replace_heads(
         kernel, arguments = place.code.finish(name)
         ops = dict.fromkeys((each.op or "").rpartition(".")[2] for each in chain)
         label = "_".join([name.replace(" ", "_"), *ops])
-        return relax.call_tir(graph.context.kernel(label, kernel), arguments, graph.context.site.ty)
+        return relax.call_tir(graph.kernel(label, kernel), arguments, graph.site.ty)
 
     alone: list[Node] = []
     if chains:

@@ -20,7 +20,7 @@ from relax_cse.backend.schedule.fences import with_fences, with_wrapping
 from relax_cse.backend.schedule.stages import nests, stage_of
 from relax_cse.ir import ffi
 from relax_cse.ir.ffi import collect, handle, op_name
-from relax_cse.rules.terms import Graph
+from relax_cse.rewrite.graph import RuleGraph
 
 _MAX_STAGES = 8
 _DIVISIONS = tirx.FloorDiv, tirx.FloorMod, tirx.Div, tirx.Mod
@@ -73,9 +73,9 @@ class _Sum(NamedTuple):
         return Strided(tensor, tuple(axes), self.constant)
 
 
-def inlined(graph: Graph, call: Any) -> Operand:
+def inlined(graph: RuleGraph, call: Any) -> Operand:
     """Of a `call_tir`. Raises Inexpressible unless each element is a formula of a few others."""
-    kernel, given = graph.context.called_kernel(call), graph.fields(call.args[1])
+    kernel, given = graph.called_kernel(call), graph.fields(call.args[1])
     shapes = [types.static_extents(each.ty) for each in (*given, call)]
     if kernel is None or None in shapes or not _is_formula(kernel, shapes):
         raise Inexpressible

@@ -7,10 +7,12 @@ from tvm import relax
 
 from relax_cse.backend.kernels.tile import integers_in_word
 from relax_cse.backend.targets import Registers
+from relax_cse.rewrite.graph import RuleGraph
 from relax_cse.rewrite.rule import Rule, rule
 from relax_cse.rules.algebra import SUBTRACT
-from relax_cse.rules.terms import Graph, are_ones, const, has_shape_of, like, scalar
+from relax_cse.rules.terms import const, has_shape_of, scalar, with_operands
 from relax_cse.rules.weights import MATMUL
+from relax_cse.sizes.arithmetic import are_ones
 
 _NARROW = {"float16", "bfloat16"}
 _BYTES = "uint8", "int8"
@@ -19,7 +21,7 @@ _DEEPEST = 1 << 15  # so that no sum of products of bytes overflows
 
 
 @rule(MATMUL)
-def widen_matmul(call: Any, graph: Graph) -> Any:
+def widen_matmul(call: Any, graph: RuleGraph) -> Any:
     """matmul(a, b) = narrow(matmul(wide(a), wide(b))), for floats of 16 bits"""
     given, dtype = {*map(graph.dtype, call.args)}, graph.dtype(call)
     if not given & _NARROW or not {dtype, *given} <= {"float32", *_NARROW}:
@@ -30,7 +32,7 @@ def widen_matmul(call: Any, graph: Graph) -> Any:
 
 
 @rule("relax.power")
-def multiply_out(call: Any, graph: Graph) -> Any:
+def multiply_out(call: Any, graph: RuleGraph) -> Any:
     """power(x, 3) = x * x * x, which TVM would ask for on stderr"""
     x, exponent = call.args
     is_cube = graph.dtype(call) == "float32" and scalar(graph, exponent) == 3
@@ -39,7 +41,7 @@ def multiply_out(call: Any, graph: Graph) -> Any:
 
 def rules(registers: Registers) -> list[Rule]:
     @rule(MATMUL)
-    def multiply_bytes(call: Any, graph: Graph) -> Any:
+    def multiply_bytes(call: Any, graph: RuleGraph) -> Any:
         """matmul(a - y, b + z) = matmul(a, b) + sum(a) * z - y * sum(b + z), if b + z is known"""
         if graph.dtype(call) != "int32" or is_for_dot_products(graph, call, registers):
             return None
@@ -54,7 +56,7 @@ def rules(registers: Registers) -> list[Rule]:
             a = relax.op.astype(relax.op.astype(a, "int32") + const(128, "int32"), "uint8")
             y = const(128, "int32") if y is None else y + const(128, "int32")
         b = const(weights - z, right_dtype)
-        result = like(call, _cast(a, "uint8", left_dtype), b, out_dtype="int32")
+        result = with_operands(call, _cast(a, "uint8", left_dtype), b, out_dtype="int32")
         if z.any():
             result += relax.op.sum(relax.op.astype(a, "int32"), -1, True) * const(z, "int32")
         return result if y is None else result - y * const(weights.sum(0), "int32")
@@ -62,7 +64,7 @@ def rules(registers: Registers) -> list[Rule]:
     return [widen_matmul, multiply_out, *[multiply_bytes] * bool(registers.dot_product)]
 
 
-def is_for_dot_products(graph: Graph, call: Any, registers: Registers) -> bool:
+def is_for_dot_products(graph: RuleGraph, call: Any, registers: Registers) -> bool:
     dtypes = tuple(map(graph.dtype, (*call.args, call)))
     if not registers.dot_product or dtypes != (*_DTYPES[integers_in_word(registers)], "int32"):
         return False
@@ -77,7 +79,7 @@ def _suits(weights: tuple[int, ...], result: list[Any]) -> bool:
     return is_matrix and weights[0] % 4 == 0 and weights[0] <= _DEEPEST
 
 
-def _bytes(graph: Graph, expr: Any, is_centred: bool = True) -> tuple[Any, Any] | None:
+def _bytes(graph: RuleGraph, expr: Any, is_centred: bool = True) -> tuple[Any, Any] | None:
     """`expr` as a tensor of bytes, less any zero point."""
     zero = None
     may_subtract = is_centred and graph.dtype(expr) == "int32"
@@ -90,7 +92,7 @@ def _bytes(graph: Graph, expr: Any, is_centred: bool = True) -> tuple[Any, Any] 
     return (expr, zero) if graph.dtype(expr) in _BYTES else None
 
 
-def _weights(graph: Graph, expr: Any) -> Any:
+def _weights(graph: RuleGraph, expr: Any) -> Any:
     """A constant in which no column spans more than a byte does."""
     stored, zero = _bytes(graph, expr) or (expr, None)
     zero = None if zero is None else (_bytes(graph, zero, False) or [zero])[0]

@@ -17,8 +17,10 @@ from relax_cse.analysis import types
 from relax_cse.backend.graph.generation.scalars import legalised
 from relax_cse.backend.schedule.stages import nests, stage_of
 from relax_cse.ir.ffi import collect, handle, structural_equal
+from relax_cse.rewrite.graph import RuleGraph
 from relax_cse.rewrite.rule import Rule, rule
-from relax_cse.rules.terms import ELEMENTWISE, Graph, const, equal, of, reshaped, size
+from relax_cse.rules.terms import ELEMENTWISE, call_op, const, reshaped, size
+from relax_cse.sizes.arithmetic import equal
 
 _BY_NAME = {name.rpartition(".")[2]: name for name in ELEMENTWISE}
 _MAX_GUESSES = 24
@@ -28,9 +30,9 @@ def raising() -> Rule:
     others: set[Any] = set()  # the kernels that are no op's, with the types of their calls
 
     @rule("relax.call_tir")
-    def raise_kernel(call: Any, graph: Graph) -> Any:
+    def raise_kernel(call: Any, graph: RuleGraph) -> Any:
         """call_tir(the kernel that TVM makes of f(x), x) = f(x)"""
-        kernel = graph.context.called_kernel(call)
+        kernel = graph.called_kernel(call)
         if (
             kernel is None
             or type(call.ty) is not relax.TensorType
@@ -65,7 +67,7 @@ def _is_made_of(guess: Any, kernel: tirx.PrimFunc, call: Any, given: list[Any]) 
     return types.are_identical(legal.ty, call.ty) and structural_equal(*bare)
 
 
-def _guesses(graph: Graph, name: str, kernel: Any, call: Any, args: list[Any]) -> Iterator[Any]:
+def _guesses(graph: RuleGraph, name: str, kernel: Any, call: Any, args: list[Any]) -> Iterator[Any]:
     name = name.removeprefix("tir_")
     stem = name if name in _BY_NAME else re.sub(r"_?\d+$", "", name)
     x, dtype, shape = args[0], graph.dtype(call), graph.shape(call)
@@ -100,13 +102,13 @@ def _guesses(graph: Graph, name: str, kernel: Any, call: Any, args: list[Any]) -
     elif stem == "clip":
         yield from (op.clip(x, *ends) for ends in itertools.permutations(numbers, 2))
     elif stem in _BY_NAME:
-        yield of(_BY_NAME[stem], *args)
+        yield call_op(_BY_NAME[stem], *args)
         for number in numbers if len(args) == 1 else ():
             scalar = const(number, graph.dtype(x))
-            yield from (of(_BY_NAME[stem], x, scalar), of(_BY_NAME[stem], scalar, x))
+            yield from (call_op(_BY_NAME[stem], x, scalar), call_op(_BY_NAME[stem], scalar, x))
 
 
-def _convolutions(graph: Graph, make: Any, kernel: Any, x: Any, w: Any) -> Iterator[Any]:
+def _convolutions(graph: RuleGraph, make: Any, kernel: Any, x: Any, w: Any) -> Iterator[Any]:
     """With channels first, as much padding before as after, and the same steps along each axis."""
     (_, channels, *lengths), padded = graph.shape(x), kernel.body.block.alloc_buffers[0].shape
     sides = [size(new - old) // 2 for new, old in zip(padded[2:], lengths, strict=True)]

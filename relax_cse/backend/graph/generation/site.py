@@ -16,8 +16,9 @@ from relax_cse.backend.kernels.tile import Tile
 from relax_cse.backend.targets import Registers
 from relax_cse.ir.ffi import handle
 from relax_cse.ir.graph import Node
-from relax_cse.rewrite.graph import NoMatch
-from relax_cse.rules.terms import Graph, Size, const, equal
+from relax_cse.rewrite.graph import NoMatch, RuleGraph
+from relax_cse.rules.terms import const
+from relax_cse.sizes.arithmetic import Size, equal
 
 
 def is_plain(ty: Any, dtype: str | None = "float32") -> bool:
@@ -32,17 +33,17 @@ class Site:
         self,
         registers: Registers,
         packed: dict[Any, Any],
-        graph: Graph,
+        graph: RuleGraph,
         head: Node,
         chain: list[Node],
     ) -> None:
         self.graph, self._head, self._chain, self._packed = graph, head, chain, packed
-        self.call = graph.producer(head.var) if chain else graph.context.draft.expr(head)
+        self.call = graph.producer(head.var) if chain else graph.draft.expr(head)
         if self.call is None:
             raise NoMatch
         self.shape = graph.shape(self.call)
         self.dtypes = [graph.dtype(each) for each in (*self.call.args, self.call)]
-        self.code = Code(registers, graph.context.site.ty)
+        self.code = Code(registers, graph.site.ty)
 
     def output(self, shape: list[Size], start: Any = None) -> Output:
         whole = absorbing.output(self.graph, self._head, self._chain, start)
@@ -58,7 +59,7 @@ class Site:
             return right
         dtype = "float32" if known.dtype == "float32" else "int32"
         width = Tile.of(self.code, sizes.columns, dtype).width
-        key = handle(self.graph.context.tensor(right.tensor)), right.offset, *batch
+        key = handle(self.graph.tensor(right.tensor)), right.offset, *batch
         if (key := (*key, *right.axes[1:], width)) not in self._packed:
             values = known.reshape(-1, sizes.depth, 4 // known.itemsize, sizes.columns)
             words = (
@@ -77,7 +78,7 @@ class Site:
         known = self._array(view, [run for axis in view.axes for run in axis])
         if known is None or not np.isfinite(known).all():
             return None
-        key = handle(self.graph.context.tensor(view.tensor)), view.offset, *view.axes, change
+        key = handle(self.graph.tensor(view.tensor)), view.offset, *view.axes, change
         if key not in self._packed:
             changed = change(known.reshape(shape))
             self._packed[key] = known, const(changed, changed.dtype.name)

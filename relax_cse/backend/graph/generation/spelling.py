@@ -5,15 +5,17 @@ from typing import Any
 from tvm import relax, tirx
 
 from relax_cse.ir.ffi import whole_of
+from relax_cse.rewrite.graph import RuleGraph
 from relax_cse.rewrite.rule import rule
-from relax_cse.rules.terms import Graph, axes, const, equal, permuted, reshaped, size, sole
+from relax_cse.rules.terms import axes, const, permuted, reshaped, size, sole_producer
+from relax_cse.sizes.arithmetic import equal
 
 _HEADS_FIRST = [0, 2, 1, 3]
 _BATCH_NORM, _SOFTMAX = "relax.nn.batch_norm", "relax.nn.softmax"
 
 
 @rule("relax.nn.attention", "relax.nn.attention_bias")
-def spell_attention(call: Any, graph: Graph) -> Any:
+def spell_attention(call: Any, graph: RuleGraph) -> Any:
     """attention(q, k, v, bias) = matmul(softmax(matmul(q, k) * scale + bias), v)"""
     attrs, (query, keys, values, *bias) = call.attrs, call.args
     (_, count, heads, depth), (_, length, own_heads, _) = graph.shape(query), graph.shape(keys)
@@ -43,7 +45,7 @@ def spell_attention(call: Any, graph: Graph) -> Any:
 
 
 @rule("relax.full_like", "relax.zeros_like", of=_SOFTMAX)
-def fill_by_shape(call: Any, graph: Graph) -> Any:
+def fill_by_shape(call: Any, graph: RuleGraph) -> Any:
     """full_like(softmax(x), v) = full(shape, v), so that attention need not store its weights"""
     if graph.producer(call.args[0], _SOFTMAX) is None or call.ty.vdevice is not None:
         return None
@@ -52,9 +54,9 @@ def fill_by_shape(call: Any, graph: Graph) -> Any:
 
 
 @rule("field", of=_BATCH_NORM, fast_math=True)
-def spell_batch_norm(field: Any, graph: Graph) -> Any:
+def spell_batch_norm(field: Any, graph: RuleGraph) -> Any:
     """batch_norm(x) = (x - mean) * (gamma / sqrt(variance + epsilon)) + beta, when not training"""
-    norm = sole(graph, whole_of(field), _BATCH_NORM)
+    norm = sole_producer(graph, whole_of(field), _BATCH_NORM)
     if norm is None or field.index != 0 or norm.attrs.training:
         return None
     attrs, (x, gamma, beta, mean, variance) = norm.attrs, norm.args

@@ -12,8 +12,10 @@ from relax_cse.backend.kernels.code import Code
 from relax_cse.backend.kernels.operands import Inexpressible, mapped, product
 from relax_cse.backend.targets import Registers
 from relax_cse.ir.ffi import op_name
+from relax_cse.rewrite.graph import RuleGraph
 from relax_cse.rewrite.rule import Rule, rule
-from relax_cse.rules.terms import Graph, equal, own_axes
+from relax_cse.rules.terms import own_axes
+from relax_cse.sizes.arithmetic import equal
 
 _FEW = 4  # operands, which a fused kernel can choose among for each element
 _WIDE = 64  # elements. If vectors do not divide such a row, those choices cost more than a copy.
@@ -23,16 +25,16 @@ _DEPTH = 3  # of elementwise ops before a sum
 
 
 def rules(registers: Registers) -> list[Rule]:
-    def generated(name: str, call: Any, graph: Graph, write: Callable[[Code], None]) -> Any:
+    def generated(name: str, call: Any, graph: RuleGraph, write: Callable[[Code], None]) -> Any:
         try:
             write(code := Code(registers, call.ty))
         except Inexpressible:
             return None
         kernel, arguments = code.finish(name)
-        return relax.call_tir(graph.context.kernel(name, kernel), arguments, call.ty)
+        return relax.call_tir(graph.kernel(name, kernel), arguments, call.ty)
 
     @rule("relax.concat")
-    def generate_concat(call: Any, graph: Graph) -> Any:
+    def generate_concat(call: Any, graph: RuleGraph) -> Any:
         given, shape = graph.fields(call.args[0]), graph.shape(call)
         if call.attrs.axis is None or not all(is_plain(x.ty) for x in (call, *given)):
             return None
@@ -52,7 +54,7 @@ def rules(registers: Registers) -> list[Rule]:
         return generated("concat", call, graph, write)
 
     @rule("relax.sum", "relax.mean", *_EXTREMES)
-    def generate_reduction(call: Any, graph: Graph) -> Any:
+    def generate_reduction(call: Any, graph: RuleGraph) -> Any:
         shape, over = graph.shape(x := call.args[0]), sorted(own_axes(graph, call) or ())
         if not is_plain(x.ty) or not over or over != [*range(over[0], over[-1] + 1)]:
             return None

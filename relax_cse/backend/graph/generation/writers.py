@@ -15,10 +15,11 @@ from relax_cse.backend.kernels import attention, convolution, matmul, rows, thin
 from relax_cse.backend.kernels.convolution import Window
 from relax_cse.backend.kernels.operands import Apply, Strided, mapped, product
 from relax_cse.backend.kernels.tile import integers_in_word
-from relax_cse.rewrite.graph import NoMatch
+from relax_cse.rewrite.graph import NoMatch, RuleGraph
 from relax_cse.rules import attention as patterns
 from relax_cse.rules.normalisation import ADD, DIVIDE, MULTIPLY
-from relax_cse.rules.terms import Graph, Size, equal, own_axes, scalar
+from relax_cse.rules.terms import own_axes, scalar
+from relax_cse.sizes.arithmetic import Size, equal
 
 # Any longer sum is left to the schedules, which add it up in float64.
 _LONGEST = 1 << 16
@@ -84,7 +85,7 @@ def _is_long(length: Size) -> bool:
     return type(length) is int and length > _LONGEST
 
 
-def is_convolution(graph: Graph, call: Any) -> bool:
+def is_convolution(graph: RuleGraph, call: Any) -> bool:
     """Whether a kernel can be generated for it, once its channels come last."""
     attrs, shapes = call.attrs, graph.shape(call.args[1])
     layouts = str(attrs.data_layout) + str(attrs.kernel_layout) + str(attrs.out_layout)
@@ -217,7 +218,7 @@ def _row_op(site: Site) -> str:
     if not weights:
         if _is_long(shape[1]):
             raise NoMatch
-        rows.softmax(site.code, *shape, given, site.output(shape))  # type: ignore[call-arg]
+        rows.softmax(site.code, shape[0], shape[1], given, site.output(shape))
         return "softmax"
     attrs = site.call.attrs
     is_affine = getattr(attrs, "center", True) and getattr(attrs, "scale", True)

@@ -8,10 +8,10 @@ from typing import Any
 import tvm
 from tvm import tirx
 
-from relax_cse.analysis.cost import NOMINAL_SIZE
 from relax_cse.backend.schedule.cpu.loops import lanes
 from relax_cse.backend.schedule.stages import Stage, mentions, size, volume
 from relax_cse.backend.targets import Registers
+from relax_cse.sizes.arithmetic import NOMINAL_SIZE
 
 # Two multiply-add units with a latency of four cycles need this many independent sums.
 _IN_FLIGHT = 8

@@ -1,0 +1,1 @@
+"""Symbolic sizes, as TVM's expressions: comparing, simplifying and evaluating them."""
