@@ -106,6 +106,8 @@ def test_lists_of_ops_are_in_the_table_of_facts():
     listing = {name for name, nodes in NODES.items() if any(len(ops(n)) > 3 for n in nodes)}
     # The ops of torch share their names, and a rule is about the ops that it names.
     listing -= {name for name in listing if layer(name) in ("frontend", "rules")}
+    # A reference must share nothing with what it judges.
+    listing -= {name for name in listing if name.startswith("relax_cse.check.rules")}
     assert listing == {"relax_cse.ops.table"}
 
 

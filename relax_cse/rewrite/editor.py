@@ -116,6 +116,6 @@ class Editor:
         if operand.var is None or not in_same_function(operand, node):
             return True
         operand = self.edits.replacements.get(operand, operand)
-        return self.edits.hoisted.get(operand, operand).position <= target.position and (
-            operand in self.edits.hoisted or operand.position < target.start
-        )
+        if (ahead_of := self.edits.hoisted.get(operand)) is not None:
+            return ahead_of.start <= target.start
+        return operand.position < target.start

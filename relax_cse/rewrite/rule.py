@@ -74,11 +74,11 @@ def rule(
     inner = frozenset([of] if isinstance(of, str) else of)
     is_dataflow = len(patterns) == 1 and isinstance(patterns[0], dpl.DFPattern)
     are_names = all(isinstance(each, str) for each in patterns)
-    are_functions = not is_dataflow and all(map(callable, patterns))
+    are_functions = not is_dataflow and all(map(_is_pattern, patterns))
     if not patterns or not (is_dataflow or are_names or are_functions):
         raise TypeError(
-            "a rule needs a pattern or the names of ops, as in @rule(lambda x: op.abs(op.abs(x))) "
-            'or @rule("relax.abs")'
+            'a rule needs the names of ops, as in @rule("relax.abs"), or a pattern, as in '
+            "@rule(lambda x: op.abs(op.abs(x)))"
         )
     if (where is not None and not are_functions) or (inner and not are_names):
         raise TypeError("where= goes with a pattern that is a function, and of= with names of ops")
@@ -113,6 +113,11 @@ def checked(given: Iterable[Rule]) -> list[Rule]:
     if not all(isinstance(each, Rule) for each in rules):
         raise TypeError(f"rules must be a list of what @relax_cse.rule(...) makes, not {given!r}")
     return rules
+
+
+def _is_pattern(given: object) -> bool:
+    """One that takes `graph` is a rule's own function, under a decorator with no arguments."""
+    return callable(given) and "graph" not in inspect.signature(given).parameters
 
 
 def _named_after(function: Function, fast_math: bool) -> Rule:

@@ -59,9 +59,9 @@ def _takes_weight(
     """Whether the norm is over the last axes, `weight` spans those, and no one else needs it."""
     shape = graph.shape(x)
     is_last = over == [*range(len(shape))][-len(over) :]
-    norm = next(operand for operand in call.args if not graph.same(operand, weight))
+    norms = [operand for operand in call.args if not graph.same(operand, weight)]
     fits = is_last and all_equal(graph.shape(weight), shape[-len(over) :])
-    return fits and graph.user_count(norm) == 1
+    return fits and [*map(graph.user_count, norms)] == [1]
 
 
 @rule(

@@ -61,7 +61,7 @@ FALSE = {
     "floor of negative": (lambda x: op.floor(-x), lambda x: -op.floor(x)),
 }  # fmt: skip
 TRUE = {
-    "abs of negative": (lambda x: op.abs(-x), lambda x: op.abs(x), lambda x: "uint" not in str(x.ty.dtype)),
+    "abs of negative": (lambda x: op.abs(-x), lambda x: op.abs(x)),
     "two negations": (lambda x: -(-x), lambda x: x),  # noqa: B002
     "x + x": (lambda x: x + x, lambda x: x * C(2, x.ty.dtype.dtype)),
     "x * 1": (lambda x: x * C(1.0), lambda x: x),

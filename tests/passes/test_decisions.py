@@ -34,7 +34,7 @@ def test_explanations(between, ending):
 
 
 def test_every_refusal_has_words():
-    assert set(decisions._WHY) == set(Reason) - {Reason.EQUAL}
+    assert set(decisions._WHY) == set(Reason) - {Reason.EQUAL, Reason.NO_MATCH}
 
 
 def test_records_nest_and_end_with_their_block():

@@ -257,7 +257,7 @@ FAST = {
         "R.matmul(R.nn.softmax(R.matmul(h, R.permute_dims(k, [0, 1, 3, 2])) * cut(x, 1, 0, 4)), k)",
     ],
     "swapped_extreme": [
-        "R.maximum(x, y) - R.maximum(y, x) => (e := R.maximum(x, y)) - e",
+        "R.maximum(x, y) * R.maximum(y, x) => (e := R.maximum(x, y)) * e",
         "R.maximum(x, y) - R.minimum(y, x)",
     ],
     "gather_floats": [

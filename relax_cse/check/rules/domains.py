@@ -23,6 +23,11 @@ class Unbounded(list[Any]):
     """A few of endlessly many values, which is enough for a test and not for a proof."""
 
 
+def has_kernel(op: str, dtype: str) -> bool:
+    """TVM gives some calls a type, and then cannot build them."""
+    return not (op in ("relax.negative", "relax.sign") and dtype.startswith("uint"))
+
+
 @functools.cache
 def edges(dtype: str) -> Array:
     """The values at which arithmetic in `dtype` departs from that of numbers."""

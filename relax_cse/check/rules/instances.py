@@ -114,6 +114,8 @@ class _Maker:
         roles = [str(each.name) for each in op.arguments] + [""] * len(term.operands)
         places = [Place(term.op, at, roles[at], None) for at in range(len(term.operands))]
         args, attrs = self._operands(term.operands, places), term.attrs
+        if args and not domains.has_kernel(term.op, types.dtype_of(args[0].ty)):
+            raise IllTyped
         if term.open_fields:
             first = args[0].ty.fields[0] if isinstance(args[0].ty, tvm.ir.TupleType) else args[0].ty
             shape = types.extents(first) or [None] * getattr(first, "ndim", 0)

@@ -19,6 +19,10 @@ from relax_cse.support.tvm_lock import building
 Values = dict[int, Any]  # by the handle of each variable
 
 
+class NoReference(Exception):
+    """The call has a meaning, but nothing here can be trusted to give it."""
+
+
 class Reference:
     """If it `is_lowered`, NaNs fare as in TVM's kernels, and otherwise as in NumPy."""
 
@@ -82,7 +86,8 @@ class Reference:
             if not isinstance(value, np.ndarray):
                 return expr
             params.append(relax.Var("x", relax.TensorType(value.shape, value.dtype.name)))
-            require(value.size > 0)  # some kernels then leave their result unwritten
+            if not value.size:  # some kernels then leave their result unwritten
+                raise NoReference
             arrays.append(value)
             return params[-1]
 

@@ -14,7 +14,7 @@ from relax_cse.check.compare import Tolerance, differing
 from relax_cse.check.rules import domains
 from relax_cse.check.rules.elementwise import Array, Undefined, is_float
 from relax_cse.check.rules.instances import IllTyped, Instance, Place, Source, instance
-from relax_cse.check.rules.reference import Reference, Values
+from relax_cse.check.rules.reference import NoReference, Reference, Values
 from relax_cse.check.rules.samples import sample
 from relax_cse.check.rules.skeletons import Grower, Skeleton
 from relax_cse.ir.ffi import handle
@@ -237,6 +237,8 @@ class Search:
                     problem, where = self._difference(
                         values[handle(site)], reference.value(result, values)
                     )
+                except NoReference:
+                    return None
                 except Undefined:
                     problem = "its result divides by zero, or is otherwise undefined"
             if problem:
