@@ -1,45 +1,15 @@
 """Scoped common-subexpression elimination for Apache TVM's Relax IR, and the passes around it."""
 
-from relax_cse import _versions  # noqa: F401  (checks TVM before anything relies on it)
-from relax_cse.backend.build import build
-from relax_cse.backend.build_report import BuildReport
-from relax_cse.check.bisection import bisect
-from relax_cse.check.comparison import Comparison
-from relax_cse.check.equivalence import check_equivalent
-from relax_cse.check.library import check_library
-from relax_cse.check.rules.verdict import RuleCheck, check_rule
-from relax_cse.frontend.loading import load
-from relax_cse.ir.read import MAX_NESTING
-from relax_cse.ops.facts import declare
-from relax_cse.ops.reasons import Reason
-from relax_cse.passes.cse import EliminateCommonSubexpr
-from relax_cse.passes.dead_code import EliminateDeadCode
-from relax_cse.passes.definitions import MergeDefinitions
-from relax_cse.passes.folding import FoldConstants
-from relax_cse.passes.fusion import FuseEpilogues
-from relax_cse.passes.lifting import LiftTransformParams
-from relax_cse.passes.patterns import (
-    ApplyRules,
-    ElideLayouts,
-    EliminateIdentities,
-    OrderOperands,
-    RecognizeLayerNorm,
-    Simplify,
-)
-from relax_cse.passes.share_work import ShareWork
-from relax_cse.pipeline.manager import PassManager
-from relax_cse.pipeline.optimize import Optimize, list_rules, optimize
-from relax_cse.pipeline.recorder import ReportCollector
-from relax_cse.pipeline.report import Report
-from relax_cse.pipeline.verify import Limits
-from relax_cse.rewrite.decisions import Decision, record_decisions
-from relax_cse.rewrite.graph import RuleGraph
-from relax_cse.rewrite.recipe import PassError
-from relax_cse.rewrite.rule import Rule, rule
-from relax_cse.rewrite.why_not import why_not
-from relax_cse.runtime.model import Model
-from relax_cse.runtime.profiling import profile
+import importlib as _importlib
+import typing as _typing
 
+from relax_cse import _registration
+
+if _typing.TYPE_CHECKING:
+    from relax_cse._compiler import *  # noqa: F403
+    from relax_cse.runtime.model import Model
+
+# ruff: noqa: F405
 __all__ = [
     "MAX_NESTING",
     "ApplyRules",
@@ -83,3 +53,19 @@ __all__ = [
     "rule",
     "why_not",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """A name is loaded on its first use, so that running a library does not wait for a compiler."""
+    if name not in __all__:
+        raise AttributeError(f"module 'relax_cse' has no attribute {name!r}")
+    home = "relax_cse.runtime.model" if name == "Model" else "relax_cse._compiler"
+    value = globals()[name] = getattr(_importlib.import_module(home), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__]
+
+
+_registration.register_with_tvm()

@@ -16,6 +16,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(options: argparse.Namespace) -> int:
     announce("step", "loading TVM")
+    if options.command in ("run", "bundle"):
+        # `tvm_ffi` would import torch, which takes seconds. This process is the command's own.
+        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     try:
         command = importlib.import_module("relax_cse.cli.main")
     except ImportError as error:

@@ -57,7 +57,8 @@ def make_parser() -> argparse.ArgumentParser:
 
     build = command("build", "optimise and compile to a shared library", "INPUT")
     build.add_argument("-o", "--output", help="the library, such as model.so")
-    build.add_argument("--target", default="llvm", help="llvm (default), cuda, or a target as JSON")
+    build.add_argument("--target", default="llvm", help="llvm (default), aarch64, cuda, or JSON")
+    build.add_argument("--cc", metavar="PROGRAM", help="the C++ compiler to link with")
     build.add_argument("--arch", help="the GPU to build for without having it, such as sm_90")
     build.add_argument("--fast-math", action="store_true", help="allow float results to change")
     build.add_argument("--bench", action="store_true", help="time it beside other runtimes")
@@ -82,6 +83,12 @@ def make_parser() -> argparse.ArgumentParser:
     run.add_argument("-o", "--output", metavar="FILE.npz", help="for the outputs, by name")
     run.add_argument("--device", help="such as cuda:1 (default: what it was built for)")
     run.add_argument("--threads", type=int, help="how many cores to use (default: all)")
+    run.add_argument("--function", metavar="NAME", help="a public function, in place of the model")
+
+    bundle = command("bundle", "write a folder that runs a library without the compiler")
+    bundle.add_argument("library", metavar="LIB", help="as `build` writes it")
+    bundle.add_argument("-o", "--output", metavar="DIR", required=True, help="the folder")
+    bundle.add_argument("--wheel", metavar="FILE.whl", help="TVM's, for another kind of CPU")
 
     command("inspect", "list the inputs and outputs of a model or a library", "FILE")
     command("passes", "list the passes")

@@ -15,6 +15,8 @@ from relax_cse.cli import catalogue
 ROOT = pathlib.Path(__file__).parent.parent
 LAYERS = [
     "support",
+    "artifact",
+    "runtime",
     "ir",
     "sizes",
     "ops",
@@ -25,7 +27,6 @@ LAYERS = [
     "pipeline",
     "frontend",
     "backend",
-    "runtime",
     "check",
     "cli",
 ]
@@ -139,7 +140,8 @@ def test_public_names_are_those_that_the_docs_describe():
     described = re.findall(r"`(\w+)`", "".join(re.findall(r"(?m)^\|.*", index)))
     described += re.findall(r"(?m)^## `(\w+)`$", f"## {rest}")
     assert sorted(described) == sorted(relax_cse.__all__)
-    assert {name for name in vars(relax_cse) if name[0] != "_"} - {*LAYERS} == {*described}
+    assert {name for name in vars(relax_cse) if name[0] != "_"} - {*LAYERS} <= {*described}
+    assert all(hasattr(relax_cse, name) for name in described)
 
 
 def test_the_command_knows_every_public_pass():
@@ -161,3 +163,10 @@ def test_only_the_engine_changes_a_function():
         r"\bEdits\(|edits\.\w+(\[[^]]*\] =| \|?= |\.(add|update|pop|clear|setdefault|remove)\()"
     )
     assert not {name for name in outside if change.search(PATHS[name].read_text())}
+
+
+def test_what_a_bundle_holds_imports_only_itself():
+    held = {name for name in PATHS if layer(name) in ("artifact", "runtime")}
+    support = {"relax_cse.support.arguments", "relax_cse.support.errors"}
+    assert set().union(*(IMPORTS[name] for name in held | support)) <= held | support
+    assert not [name for name in held | support if "from relax_cse" in PATHS[name].read_text()]

@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 import tvm
-from tvm import relax
 from tvm.target import Target
 
 from relax_cse.backend import description, fallbacks, targets
@@ -18,8 +17,6 @@ from relax_cse.ir.program import Program
 from relax_cse.pipeline.well_formed import diagnostic
 from relax_cse.support.arguments import flag
 from relax_cse.support.collector import paused_collector
-
-PIPELINE = "relax_cse"
 
 
 def build(
@@ -72,7 +69,7 @@ def _compiled(
         return executable
 
     lowered, report = lowering.run(mod if start is None else start), lowering.report
-    facts = description.facts_of(mod, target, lowering.is_isolated)
+    facts = description.facts_of(mod, target, lowering.isolated, lowering.is_reentrant)
     unscheduled = {each.name: lowering.unscheduled[each.name] for each in report.kernels}
     try:
         return generate(lowered, report)
@@ -106,7 +103,7 @@ def _check_options(optimize: Any, schedule: Any, fast_math: Any) -> None:
     flag("fast_math", fast_math)
 
 
-def _pipeline(
+def pipeline(
     *, optimize: bool | tvm.transform.Pass = True, schedule: bool = True, fast_math: bool = False
 ) -> tvm.transform.Pass:
     _check_options(optimize, schedule, fast_math)
@@ -118,7 +115,3 @@ def _pipeline(
         return lower(mod, target, optimize=optimize, schedule=schedule, fast_math=fast_math)[0]
 
     return tvm.transform.module_pass(run, opt_level=0, name="relax_cse.Lower")
-
-
-if PIPELINE not in relax.pipeline.PIPELINE_MAP:  # registering twice raises, as on a reload
-    relax.register_pipeline(PIPELINE)(_pipeline)

@@ -1,13 +1,10 @@
-"""What a library says of itself: its inputs, its outputs and the machine that it needs.
-
-It is JSON, which a function of the library returns. That runs no compiled code, so any CPU can ask.
-"""
+"""Writes the description of a library, which `artifact/description.py` reads."""
 
 import itertools
 import json
 import re
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from collections.abc import Container, Iterable
+from typing import Any
 
 import tvm
 import tvm_ffi
@@ -15,32 +12,13 @@ from tvm import relax, tirx
 from tvm.target import Target
 
 from relax_cse.analysis import types
+from relax_cse.artifact.description import FUNCTION, Port
 from relax_cse.backend import targets
 from relax_cse.ir import ffi
 from relax_cse.ir.program import INPUT_NAMES, OUTPUT_NAMES, STATE_NAMES, USUAL_SIZES, entry_points
 
-FUNCTION = "relax_cse_description"
-# The latest. A library states the lowest that a reader needs: 2 for state or outside weights.
-FORMAT = 2
-
 Facts = dict[str, Any]
 Renamed = dict[int, tvm.ir.Var]  # by the handle of each symbol, one with the name to show
-
-
-class Port(NamedTuple):
-    """An input or an output. What is not known, or is not a tensor's, is None."""
-
-    name: str
-    dtype: str | None = None
-    shape: tuple[int | str | None, ...] | None = None  # a string is a formula of symbols
-
-    def __str__(self) -> str:
-        sizes = (
-            ""
-            if self.shape is None
-            else ", ".join("?" if n is None else str(n) for n in self.shape)
-        )
-        return f"{self.dtype or '?'}{'' if self.shape is None else f'[{sizes}]'}"
 
 
 def entry(mod: tvm.IRModule) -> str | None:
@@ -124,22 +102,33 @@ def _text(size: tvm.ir.Expr) -> str:
     return re.sub(r"T\.int64\((-?\d+)\)", r"\1", str(size)).replace("T.", "")
 
 
-def facts_of(source: tvm.IRModule, target: Target, is_isolated: bool = False) -> Facts | None:
-    if (name := entry(source)) is None:
+def facts_of(
+    source: tvm.IRModule, target: Target, isolated: Container[str] = (), is_reentrant: bool = False
+) -> Facts | None:
+    if (model := entry(source)) is None:
         return None
-    inputs, outputs = ports(source[name])
-    kept = state(source[name])
+    signatures = {
+        str(function.attrs.get("global_symbol", name)): _signature(function, name in isolated)
+        for name, function in entry_points(source).items()
+    }
+    symbol = str(source[model].attrs.get("global_symbol", model))
+    own = signatures.pop(symbol)
     return {
-        "format": 2 if kept else 1,
-        "function": str(source[name].attrs.get("global_symbol", name)),
-        "inputs": inputs,
-        "outputs": outputs,
-        "state": kept,
-        "isolated": is_isolated,
+        "format": 2 if own["state"] else 1,
+        "function": symbol,
+        **own,
+        "other_functions": signatures,
+        "reentrant": is_reentrant,
         "device": "cpu" if not targets.is_gpu(target) else target.kind.name,
         "target": str(target.attrs.get("mcpu") or target.attrs.get("arch") or target.kind.name),
         "instructions": targets.instructions(target),
+        "tvm": tvm.__version__,
     }
+
+
+def _signature(function: relax.Function, is_isolated: bool) -> Facts:
+    inputs, outputs = ports(function)
+    return {"inputs": inputs, "outputs": outputs, "state": state(function), "isolated": is_isolated}
 
 
 def with_weights(facts: Facts, manifest: Any) -> Facts:

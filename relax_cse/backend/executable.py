@@ -2,11 +2,9 @@
 
 import os
 import platform
-import re
-import struct
-import subprocess
+import shutil
 import sys
-from collections.abc import Iterator
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +14,7 @@ from tvm.relax.vm_build import VMExecutable, _vmcodegen
 from tvm.support import cc
 from tvm.target import Target
 
-from relax_cse.backend import description
+from relax_cse.backend import description, mapped_weights, targets
 from relax_cse.backend.build_report import BuildReport
 from relax_cse.frontend import weight_store
 from relax_cse.frontend.weight_store import Weights
@@ -25,14 +23,7 @@ from relax_cse.support.errors import InputError
 from relax_cse.support.files import replacing
 from relax_cse.support.tvm_lock import building
 
-_WORTH_SPLICING = 1 << 24  # bytes. TVM's own way copies the weights four times.
-_ASSEMBLY = """\
-.section .note.GNU-stack,"",%progbits
-.section .rodata
-.balign 64
-.globl __tvm_ffi__library_bin
-__tvm_ffi__library_bin: .incbin "program.bin"
-"""
+_WORTH_MAPPING = 1 << 20  # bytes
 
 
 class Executable(VMExecutable):  # type: ignore[misc]
@@ -73,6 +64,9 @@ class Linker:
     def export(self, built: Any, path: Path, external: bool | None, options: Any) -> Any:
         """`path` is from `replacing`, and so exists only if it is such as /dev/null."""
         own, name = Weights(self._lowered), str(path)
+        compiler = self._compiler(path, options)
+        if "fcompile" not in options and path.suffix == ".so":
+            options = options | {"cc": compiler}
         if self._facts is not None and own.stay_outside(external) and not path.exists():
             mod, manifest = own.written_beside(path)
             if (left := Weights(mod).size) > weight_store.MOST_EMBEDDED:
@@ -87,23 +81,45 @@ class Linker:
             raise InputError(
                 f"a library cannot hold {own.size} bytes of weights. Keep them outside"
             )
-        if own.size < _WORTH_SPLICING or options or not self._is_plain():
-            # Once a machine has run it, `built` would log "Scope Saving" for each constant.
-            is_cheap = self._options["exec_mode"] == "bytecode"
-            fresh = self._linked(self._lowered, self._facts, built) if is_cheap else built
-            return fresh.export_library(name, **options)
-        mod, tensors = own.with_stand_ins()
-        return self._linked(mod, self._facts, built).export_library(
-            name, fpack_imports=lambda small, _, __, folder: _packed(small, tensors, Path(folder))
+        if own.size >= _WORTH_MAPPING and compiler and self._can_map(options):
+            with tempfile.TemporaryDirectory() as folder:
+                mod, weights = own.fetched_by(mapped_weights.FUNCTION)
+                data = mapped_weights.compiled(weights, Path(folder), compiler)
+                linked = self._linked(mod, self._facts, built)
+                return linked.export_library(name, addons=[data], **options)
+        # Once a machine has run it, `built` would log "Scope Saving" for each constant.
+        is_cheap = self._options["exec_mode"] == "bytecode"
+        fresh = self._linked(self._lowered, self._facts, built) if is_cheap else built
+        return fresh.export_library(name, **options)
+
+    def _compiler(self, path: Path, options: Any) -> str | None:
+        """The one that makes objects for the target. Only a shared library cannot do without."""
+        wanted = targets.architecture(self._target)
+        is_native = wanted == platform.machine()
+        name = options.get("cc") or (cc.get_cc() if is_native else f"{wanted}-linux-gnu-g++")
+        if name and shutil.which(name):
+            return str(name)
+        if "fcompile" in options or path.suffix != ".so":
+            return None
+        if "cc" in options:
+            raise InputError(f"the compiler {name} was not found")
+        package = "g++" if is_native else f"g++-{wanted.replace('_', '-')}-linux-gnu"
+        raise InputError(
+            f"to link a library for {wanted} takes a C++ compiler for it, and none was found. "
+            f"Install one, such as Debian's {package}, or name yours with --cc or cc="
         )
 
-    def _is_plain(self) -> bool:
-        """Whether this machine's assembler can make the object that holds the program."""
-        triple = (self._target.host or self._target).attrs.get("mtriple", "")
-        is_native = not triple or re.match(f"{platform.machine()}-.*linux", str(triple)) is not None
-        prefix = self._lowered.get_attr("system_lib_prefix")
-        is_shared = not self._options["system_lib"] and prefix is None
-        return sys.platform == "linux" and is_native and is_shared and cc.get_cc() is not None
+    def _can_map(self, options: Any) -> bool:
+        """Whether the weights can be read-only data of an ELF file, and be used where they lie."""
+        triple = (self._target.host or self._target).attrs.get("mtriple")
+        is_linux = "linux" in str(triple or sys.platform) and not targets.is_gpu(self._target)
+        is_shared = (
+            not self._options["system_lib"] and self._lowered.get_attr("system_lib_prefix") is None
+        )
+        is_plain = self._options["exec_mode"] == "bytecode" and options.keys() <= {"cc"}
+        return (
+            is_linux and is_shared and is_plain and bool(self._facts and self._facts["reentrant"])
+        )
 
     def _linked(self, lowered: tvm.IRModule, facts: Any, earlier: Any = None) -> Any:
         """Bytecode takes the kernels of an `earlier` executable, which are slow to compile."""
@@ -116,30 +132,3 @@ class Linker:
             _vmcodegen(builder := relax.ExecBuilder(), described)
             first, *others = earlier.imports
             return relax._ffi_api.VMLink(builder, self._target, first, others, {})
-
-
-def _packed(small: Any, tensors: dict[bytes, Any], folder: Path) -> str:
-    """An object file with the serialised modules, and each weight in place of its stand-in."""
-    blob = tvm.runtime._ffi_api.ModulePackImportsToTensor(small).numpy().tobytes()
-    with (folder / "program.bin").open("wb") as file:
-        file.writelines(_spliced(blob, tensors))
-    (folder / "program.s").write_text(_ASSEMBLY)
-    subprocess.run([cc.get_cc(), "-c", "program.s"], cwd=folder, check=True)
-    (folder / "program.bin").unlink()
-    return str(folder / "program.o")
-
-
-def _spliced(blob: bytes, tensors: dict[bytes, Any]) -> Iterator[Any]:
-    """Two lengths grow: that of the whole, and that of the bytecode, which follows its kind."""
-    first = next(iter(tensors))
-    pieces = re.split(b"(?s)(%b.{16})" % re.escape(first[:-16]), blob)
-    weight_store.check_found(tensors, pieces[1::2])
-    parts = [
-        x
-        for each in pieces
-        for x in (weight_store.record(tensors[each]) if each in tensors else [each])
-    ]
-    growth, head = sum(map(len, parts)) - len(blob), bytearray(parts[0])
-    for place in 0, head.index(kind := b"relax.VMExecutable") + len(kind):
-        struct.pack_into("<Q", head, place, struct.unpack_from("<Q", head, place)[0] + growth)
-    yield from (head, *parts[1:])

@@ -14,7 +14,7 @@ from tvm.target import Target
 from relax_cse.analysis import types
 from relax_cse.analysis.effects.calls import needs_kernel
 from relax_cse.analysis.module import analyse
-from relax_cse.backend import description, fallbacks, targets
+from relax_cse.backend import fallbacks, targets
 from relax_cse.backend.build_report import BuildReport, failure
 from relax_cse.backend.graph import closures, kernel_fusion, memory, narrow, workarounds
 from relax_cse.backend.graph.generation import (
@@ -29,7 +29,7 @@ from relax_cse.backend.graph.transposes import absorb_transposes
 from relax_cse.backend.schedule import sums
 from relax_cse.backend.schedule.scheduling import is_scalar_function, schedule_kernels
 from relax_cse.ir.graph import CALL
-from relax_cse.ir.program import Program
+from relax_cse.ir.program import Program, entry_points
 from relax_cse.passes.steps.parallel_matmuls import merge_matmuls
 from relax_cse.pipeline.optimize import Optimize
 from relax_cse.rewrite.recipe import Recipe
@@ -68,15 +68,17 @@ class Lowering:
         self._prepares = optimize is not False
         self.unscheduled = tvm.IRModule()
         self.before_generating: tvm.IRModule | None = None  # to start again from, if that fails
-        self.is_isolated = False  # whether a caller may share its arrays with the entry function
+        self.isolated: set[str] = set()  # the functions with which a caller may share its arrays
+        self.is_reentrant = False
         self.report = BuildReport(str(target), (), 0, 0)
 
     def run(self, mod: tvm.IRModule, last: str | None = None) -> tvm.IRModule:
         mod = self._raised(mod) if self._is_ours else mod
         mod = mod if self._optimize is False else self._optimize(mod)
         self.before_generating = mod if self._generates else None
-        entry = description.entry(mod)
-        self.is_isolated = entry is not None and analyse(mod).is_isolated(entry)
+        analysis = analyse(mod)
+        self.isolated = {*filter(analysis.is_isolated, entry_points(mod))}
+        self.is_reentrant = not analysis.effects.writes_constants
         with building(), self._target:
             for name, stages in self._stages().items():
                 for stage in stages:

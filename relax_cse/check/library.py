@@ -11,6 +11,7 @@ from typing import Any
 import tvm
 from tvm import relax
 
+from relax_cse.artifact.description import INITIAL_STATE
 from relax_cse.backend import description
 from relax_cse.check import outcomes
 from relax_cse.check.compare import Difference, Kind, Tolerance, Words, in_words
@@ -28,7 +29,7 @@ from relax_cse.check.trials import Trials
 from relax_cse.frontend import loading
 from relax_cse.frontend.loading import File
 from relax_cse.frontend.shapes import Shape
-from relax_cse.ir.program import INITIAL_STATE, STATED_LIMIT, entry_points
+from relax_cse.ir.program import STATED_LIMIT, entry_points
 from relax_cse.runtime import threads
 from relax_cse.runtime.arguments import as_array, checked
 from relax_cse.runtime.library import Library, Source, opened
@@ -69,7 +70,7 @@ def source_of(
     wanted: str | None = None,
 ) -> tvm.IRModule:
     """The module of `file`, with the shapes that the library has fixed, if they suit it."""
-    known = {port.name: port.shape for port in library.inputs if port.shape is not None}
+    known = {port.name: port.shape for port in library.model.inputs if port.shape is not None}
     fixed: Any = {name: s for name, s in known.items() if all(isinstance(n, int) for n in s)}
     if fixed:
         with contextlib.suppress(InputError):
@@ -89,7 +90,7 @@ class Check:
         name = description.entry(self.mod)
         if name is None:
             raise ValueError(f"{self.file.name} has no public Relax function to run")
-        device = self.library.device_named(self.library.device or "cpu")
+        device = self.library.device_named()
         if (mismatch := self._interface(name)) is not None:
             return mismatch
         given = {}
@@ -123,9 +124,9 @@ class Check:
         """A finding, if the library cannot be called as the source is."""
         ports, outputs = description.ports(self.mod[name])
         for verb, theirs, ours in (
-            ("keeps", description.state(self.mod[name]), self.library.state),
-            ("takes", ports, self.library.inputs),
-            ("gives", outputs, self.library.outputs or outputs),
+            ("keeps", description.state(self.mod[name]), self.library.model.state),
+            ("takes", ports, self.library.model.inputs),
+            ("gives", outputs, self.library.model.outputs or outputs),
         ):
             a, b = ([port.name for port in each] for each in (theirs, ours))
             if a != b and (sorted(a) == sorted(b) or (verb != "gives" and len(a) != len(b))):
@@ -192,7 +193,7 @@ class _LibraryTrials(Trials):
             return in_words(difference, self.words._replace(path=str))
         words, check = super().explained(difference, name, case), self._check
         is_of_values = difference.kind in (Kind.ELEMENTS, Kind.FORM)
-        if not is_of_values or self.words.old == PLAIN or check.library.state:
+        if not is_of_values or self.words.old == PLAIN or check.library.model.state:
             return words
 
         def job() -> Iterator[str]:
@@ -209,9 +210,9 @@ class _LibraryTrials(Trials):
     def _named(self, path: Path) -> str:
         library = self._check.library
         if path.root == "state":
-            return f"the state `{library.state[path.indices[0]].name}`"
+            return f"the state `{library.model.state[path.indices[0]].name}`"
         place, *deeper = path.indices or (0,)
-        is_output = path.root == "result" and not deeper and place < len(library.outputs)
+        is_output = path.root == "result" and not deeper and place < len(library.model.outputs)
         if is_output and self.words.old != PLAIN:
-            return f"the output `{library.outputs[place].name}`"
+            return f"the output `{library.model.outputs[place].name}`"
         return str(path)

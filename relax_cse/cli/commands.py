@@ -3,21 +3,22 @@
 import contextlib
 import functools
 import json
+import platform
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
 import tvm
 
-from relax_cse.backend import description
+from relax_cse.backend import description, targets
 from relax_cse.backend.build import build as build_module
-from relax_cse.backend.description import Port
 from relax_cse.backend.lowering import obstacle
-from relax_cse.backend.targets import has_cuda_device, why_no_gpu
+from relax_cse.backend.profiling import kernel_table, profile
 from relax_cse.check import bisection
 from relax_cse.check.library import source_of
 from relax_cse.cli import bench, catalogue, checks, files, models
 from relax_cse.cli.errors import DIFFERENT, DONE, InputError
+from relax_cse.cli.libraries import read_library, show_ports
 from relax_cse.cli.render import page, tables
 from relax_cse.cli.render.terminal import Terminal
 from relax_cse.frontend import saving
@@ -25,9 +26,8 @@ from relax_cse.frontend.loading import File
 from relax_cse.ir.program import Program, functions_of, is_public
 from relax_cse.pipeline import census
 from relax_cse.pipeline.report import Report, amount
-from relax_cse.runtime.library import Library, opened
-from relax_cse.runtime.model import Model
-from relax_cse.runtime.profiling import kernel_table, profile
+from relax_cse.runtime.host import has_cuda_device, why_no_gpu
+from relax_cse.runtime.library import opened
 from relax_cse.support.errors import explained
 from relax_cse.support.files import replacing, write_text
 from relax_cse.support.tables import table
@@ -43,7 +43,7 @@ def optimize(options: Namespace, terminal: Terminal) -> int:
         if Path(output).suffix.lower() not in (".py", ".json") and output != "/dev/null":
             raise InputError(f"cannot write {output}: the formats are .py and .json")
         files.check_destination(output, options.html)
-    inputs = models.arrays(options.inputs)
+    inputs = files.read_arrays(options.inputs)
     file, before, after, report = _optimized(options, terminal)
     findings = report.to_dict()
     status = DONE
@@ -72,7 +72,7 @@ def explain(options: Namespace, terminal: Terminal) -> int:
 
 
 def bisect(options: Namespace, terminal: Terminal) -> int:
-    compare = functools.partial(checks.compare, models.arrays(options.inputs), options)
+    compare = functools.partial(checks.compare, files.read_arrays(options.inputs), options)
     chosen = catalogue.pipeline_options(options)
     _, mod = models.load(options.input, options, terminal)
     with terminal.step("bisecting"), explained(f"cannot bisect {models.label(options.input)}"):
@@ -88,11 +88,11 @@ def bisect(options: Namespace, terminal: Terminal) -> int:
 def check(options: Namespace, terminal: Terminal) -> int:
     if options.a == options.b == "-":
         raise InputError("only one of the two modules can come from stdin")
-    inputs = models.arrays(options.inputs)
+    inputs = files.read_arrays(options.inputs)
     if models.is_library(options.a):
         raise InputError("give the model first, and then its library")
     if models.is_library(options.b):
-        library = _library(options.b, terminal)
+        library = read_library(options.b, terminal)
         with terminal.step(f"reading {models.label(options.a)}"):
             file = models.opened(options.a)
             mod = source_of(file, library, dict(options.shape), options.module)
@@ -119,9 +119,16 @@ def build(options: Namespace, terminal: Terminal) -> int:
         files.check_destination(options.output, options.input, options.inputs)
     if options.html:
         files.check_destination(options.html, options.input, options.inputs, options.output)
-    target, inputs = _target(options), models.arrays(options.inputs)
+    target, inputs = _target(options), files.read_arrays(options.inputs)
     if options.check and options.arch and not has_cuda_device():
         raise InputError(f"--check must run the library, but {why_no_gpu()}")
+    if (options.check or options.bench or is_profiled) and not options.arch:
+        with explained("bad --target"):
+            built_for = targets.architecture(targets.resolve(target))
+        if built_for != platform.machine():
+            raise InputError(
+                f"a library for {built_for} cannot be run here, to check it or time it"
+            )
     file, mod = models.load(options.input, options, terminal)
     with terminal.step("compiling"), explained(f"cannot build {file.name}"):
         executable = build_module(mod, target, fast_math=options.fast_math)
@@ -142,7 +149,10 @@ def build(options: Namespace, terminal: Terminal) -> int:
         # The very file is checked, and takes its place only if it passes.
         with contextlib.suppress(files.Abandoned), replacing(options.output) as path:
             with terminal.step("linking"):
-                executable.export_library(str(path), external_weights=options.external_weights)
+                compiler = {"cc": options.cc} if options.cc else {}
+                executable.export_library(
+                    str(path), external_weights=options.external_weights, **compiler
+                )
             if (status := checked(path if path.is_file() else executable)) != DONE:
                 raise files.Abandoned
         terminal.say(f"{'Wrote' if status == DONE else 'Did not write'} {options.output}")
@@ -171,50 +181,22 @@ def _profiled(executable: Any, inputs: Any, options: Namespace, terminal: Termin
     return [each._asdict() for each in found.kernels]
 
 
-def run(options: Namespace, terminal: Terminal) -> int:
-    if options.output:
-        files.check_destination(options.output, options.library, options.inputs)
-    inputs, library = models.arrays(options.inputs), _library(options.library, terminal)
-    with terminal.step("running"), explained(f"cannot run {options.library}"):
-        model = Model(library, options.device or library.device or "cpu", options.threads)
-        outputs = model.run(inputs or {})
-    if options.output:
-        files.write_arrays(options.output, outputs)
-        terminal.say(f"Wrote {options.output}")
-    ports = [Port(name, str(x.dtype), x.shape) for name, x in outputs.items()]
-    _show_ports({"outputs": ports}, options, terminal)
-    return DONE
-
-
 def inspect(options: Namespace, terminal: Terminal) -> int:
     facts: dict[str, Any] = {}
     if models.is_library(options.file):
-        library = _library(options.file, terminal)
-        facts = {key: getattr(library, key) for key in ("device", "target", "instructions")}
-        sides: Any = library.inputs, library.outputs, library.state
+        library = read_library(options.file, terminal)
+        facts = {
+            key: getattr(library.description, key) for key in ("device", "target", "instructions")
+        }
+        sides: Any = library.model.inputs, library.model.outputs, library.model.state
     else:
         _, mod = models.load(options.file, options, terminal)
         if (name := description.entry(mod)) is None:
             raise InputError(f"{models.label(options.file)} has no public Relax function")
         sides = *description.ports(mod[name]), description.state(mod[name])
     named = {"inputs": sides[0], "outputs": sides[1]} | ({"state": sides[2]} if sides[2] else {})
-    _show_ports(named, options, terminal, facts)
+    show_ports(named, options, terminal, facts)
     return DONE
-
-
-def _show_ports(
-    sides: dict[str, Any], options: Namespace, terminal: Terminal, facts: Any = None
-) -> None:
-    if options.json:
-        listed = {side: [port._asdict() for port in ports] for side, ports in sides.items()}
-        terminal.json(listed | (facts or {}))
-        return
-    rows = [
-        (side.rstrip("s"), port.name, str(port)) for side, ports in sides.items() for port in ports
-    ]
-    terminal.show(table(("Kind", "Name", "Type"), rows, numbers=False))
-    if facts and facts["device"]:
-        terminal.say(f"Built for {facts['device']} ({facts['target']})")
 
 
 def passes(options: Namespace, terminal: Terminal) -> int:
@@ -225,11 +207,6 @@ def passes(options: Namespace, terminal: Terminal) -> int:
         terminal.show(table(("Pass", "Runs", "What it does"), rows, numbers=False))
         terminal.say("\n--passes also takes TVM's passes, such as LegalizeOps or tvm.FoldConstant.")
     return DONE
-
-
-def _library(name: str, terminal: Terminal) -> Library:
-    with terminal.step(f"reading {name}"), explained(f"cannot read {name}"):
-        return opened(name)
 
 
 def _public(mod: tvm.IRModule) -> set[str]:
@@ -279,6 +256,8 @@ def _target(options: Namespace) -> Any:
         target = (
             json.loads(options.target) if options.target.lstrip()[:1] == "{" else options.target
         )
+    if target == "aarch64":
+        target = {"kind": "llvm", "mtriple": "aarch64-linux-gnu"}
     if options.arch:
         if target != "cuda":
             raise InputError("--arch goes with --target cuda")

@@ -1,5 +1,6 @@
 """The files that commands write."""
 
+import io
 import os
 import zipfile
 from collections.abc import Mapping
@@ -8,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from relax_cse.support.errors import InputError
+from relax_cse.support.errors import InputError, explained
 from relax_cse.support.files import replacing
 
 
@@ -38,3 +39,14 @@ def write_arrays(name: str, arrays: Mapping[str, Any]) -> None:
         for key, array in arrays.items():
             with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
                 np.save(member, array, allow_pickle=False)
+
+
+def read_arrays(name: str | None) -> dict[str, Any] | None:
+    """Those of `--inputs`."""
+    if name is None:
+        return None
+    with explained(f"cannot read {name}"):
+        if not zipfile.is_zipfile(io.BytesIO(data := Path(name).read_bytes())):
+            raise ValueError('it is not a .npz file. Write it as np.savez("in.npz", name=array)')
+        with np.load(io.BytesIO(data)) as file:
+            return dict(file)

@@ -1,14 +1,16 @@
 """Runs a command, and turns any failure into one message."""
 
 import argparse
+import importlib
 import traceback
 from collections.abc import Callable, Sequence
 
-from relax_cse.cli import commands, rules
 from relax_cse.cli.errors import BAD_INPUT, INTERRUPTED, InputError
 from relax_cse.cli.render.terminal import Terminal
 from relax_cse.support.errors import cause
 from relax_cse_launch.parser import make_parser
+
+_HOMES = {"run": "libraries", "bundle": "libraries", "rules": "rules", "why_not": "rules"}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -33,4 +35,8 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _command(name: str) -> Callable[[argparse.Namespace, Terminal], int]:
-    return getattr(rules, name, None) or getattr(commands, name)  # type: ignore[no-any-return]
+    """Only its own module is imported, since most of them load the compiler."""
+    home = _HOMES.get(name, "commands")
+    if home != "libraries":
+        importlib.import_module("relax_cse._versions")
+    return getattr(importlib.import_module(f"relax_cse.cli.{home}"), name)  # type: ignore[no-any-return]

@@ -1,13 +1,9 @@
 """The models that a command line names."""
 
-import io
 import sys
-import zipfile
 from argparse import Namespace
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import tvm
 
 from relax_cse.cli.render.terminal import Terminal
@@ -27,17 +23,6 @@ def opened(name: str) -> File:
 
 def is_library(name: str) -> bool:
     return Path(name).suffix.lower() in SUFFIXES
-
-
-def arrays(name: str | None) -> dict[str, Any] | None:
-    """Those of `--inputs`."""
-    if name is None:
-        return None
-    with explained(f"cannot read {name}"):
-        if not zipfile.is_zipfile(io.BytesIO(data := Path(name).read_bytes())):
-            raise ValueError('it is not a .npz file. Write it as np.savez("in.npz", name=array)')
-        with np.load(io.BytesIO(data)) as file:
-            return dict(file)
 
 
 def load(

@@ -21,6 +21,7 @@ from relax_cse.ir import script
 from relax_cse.ir.ffi import handle
 from relax_cse.ir.program import Program, functions_of
 from relax_cse.pipeline.manager import PassManager
+from relax_cse.runtime.library import weights_beside
 from relax_cse.support.errors import InputError, explained
 from relax_cse.support.tvm_lock import building
 
@@ -105,7 +106,7 @@ def read(
             limits.check_node_count(text.count("\n"), source)
             mod = script.read(text, source, wanted)
     if (manifest := mod.get_attr(MANIFEST)) is not None:
-        outside = weight_store.beside(source, json.loads(str(manifest)))
+        outside = weights_beside(source, json.loads(str(manifest)))
         with explained(f"{source} does not suit its weights"):
             mod = weight_store.attached(mod, outside).without_attr(MANIFEST)
     if not any(isinstance(each, relax.Function) for each in functions_of(mod).values()):

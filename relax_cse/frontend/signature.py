@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import tvm
 from tvm import relax
 
+from relax_cse.artifact.description import INITIAL_STATE
 from relax_cse.frontend.formulas import Unreadable, formula
 from relax_cse.frontend.tensors import layout, sizes
 from relax_cse.frontend.tensors.builder import current
@@ -16,7 +17,6 @@ from relax_cse.frontend.tensors.sizes import Dim, Size
 from relax_cse.frontend.tensors.tensor import Tensor, compute, constant
 from relax_cse.ir.ffi import handle
 from relax_cse.ir.program import (
-    INITIAL_STATE,
     INPUT_NAMES,
     OUTPUT_NAMES,
     SIZE_RANGES,

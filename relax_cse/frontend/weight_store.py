@@ -1,15 +1,13 @@
 """Takes the large constants out of a module, so that they are stored with no copy in memory.
 
-They either stay outside, in a file beside the program, or are spliced into what TVM has written
-of a module that holds a small stand-in for each.
+They stay outside, in a file beside the program, or are fetched by a function of a library. In text,
+they take the places of small stand-ins.
 """
 
 import ctypes
 import math
-import os
 import struct
 import uuid
-import zlib
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -20,20 +18,16 @@ import tvm_ffi
 from tvm import relax
 
 from relax_cse.analysis import constants, types
+from relax_cse.artifact import tensor_file
+from relax_cse.artifact.tensor_file import Stored
+from relax_cse.artifact.weights import FORMAT, SUFFIX, Manifest, identity
 from relax_cse.ir import ffi
 from relax_cse.ir.ffi import handle
 from relax_cse.ir.program import Program, entry_points
-from relax_cse.support import tensor_file
-from relax_cse.support.errors import InputError, explained
-from relax_cse.support.tensor_file import Stored
+from relax_cse.support.errors import InputError
 
-SUFFIX = ".safetensors"  # after the whole name of the program, so that no two share a file
-FORMAT = 1  # of a manifest
 MOST_EMBEDDED = 2**31 - 2**26  # bytes. A linker reaches no further, and code takes some.
 _LARGE = 4096  # bytes
-
-# Lists the weights that each function takes last, and the type and checksum of each weight.
-Manifest = dict[str, Any]
 
 
 class Weights:
@@ -79,8 +73,23 @@ class Weights:
         kept = {name: stored(self._tensors[name]) for used in taken.values() for name in used}
         tensor_file.write(Path(f"{program}{SUFFIX}"), kept)
         functions = {function: [*used] for function, used in taken.items()}
-        tensors = {name: _identity(each) for name, each in kept.items()}
+        tensors = {name: identity(each) for name, each in kept.items()}
         return mod, {"format": FORMAT, "functions": functions, "tensors": tensors}
+
+    def fetched_by(self, packed: str) -> tuple[tvm.IRModule, list[tvm.runtime.Tensor]]:
+        """A lowered module that gets weight number `i` of the list by the call `packed(i)`."""
+        mod, numbers = self._mod.clone(), {name: at for at, name in enumerate(self._tensors)}
+        for name, used in self._used.items():
+            variables = {weight: relax.Var(weight, ty) for weight, ty in used.items()}
+            calls = (
+                ffi.make_call(x.ty, relax.ExternFunc(packed), [numbers[weight]], None, [x.ty], None)
+                for weight, x in variables.items()
+            )
+            fetches = relax.BindingBlock([*map(relax.VarBinding, variables.values(), calls)])
+            body = self._replaced(mod[name].body, lambda weight, _: variables[weight])  # noqa: B023
+            whole = ffi.typed(relax.SeqExpr([fetches, *body.blocks], body.body), body.ty)
+            mod[name] = _like(mod[name], mod[name].params, whole)
+        return mod, [*self._tensors.values()]
 
     def _taking(self, function: relax.Function, used: dict[str, Any]) -> relax.Function:
         params = {name: relax.Var(name, ty) for name, ty in used.items()}
@@ -93,34 +102,6 @@ class Weights:
             return old if name is None else by(name, old.ty)
 
         return tvm_ffi.structural_map(root, (tvm.ir.GenericConst, new))
-
-
-def beside(program: str | os.PathLike[str], manifest: Manifest) -> dict[str, list[Any]]:
-    """The weights that each function takes, mapped from the file beside the program."""
-    if manifest["format"] > FORMAT:
-        raise InputError(f"{program} was written by a later release of relax_cse. Upgrade this one")
-    path = _file_beside(os.fspath(program))
-    if not path.is_file():
-        raise InputError(f"{program} keeps its weights in {path}, which is missing")
-    with explained(f"cannot read the weights in {path}"):
-        found = tensor_file.mapped(path)
-    for name, wanted in manifest["tensors"].items():
-        if name not in found or _identity(found[name]) != wanted:
-            raise InputError(
-                f"{path} is damaged, or holds the weights of another program than {program}: "
-                f"`{name}` {'differs' if name in found else 'is missing'}"
-            )
-    tensors = {name: _tensor(found[name]) for name in manifest["tensors"]}
-    return {key: [tensors[name] for name in names] for key, names in manifest["functions"].items()}
-
-
-def _file_beside(program: str) -> Path:
-    """Beside the target of a link. Or else beside the link, as where each file is linked apart."""
-    named = Path(program + SUFFIX)
-    if not os.path.islink(program):
-        return named
-    resolved = Path(os.path.realpath(program) + SUFFIX)
-    return named if named.is_file() and not resolved.is_file() else resolved
 
 
 def attached(mod: tvm.IRModule, weights: dict[str, list[Any]]) -> tvm.IRModule:
@@ -169,17 +150,6 @@ def is_tensor(constant: Any) -> bool:
 def _is_large(tensor: Any) -> bool:
     is_plain = str(tensor.dtype) in tensor_file.DTYPES and constants.is_readable(tensor)
     return is_plain and math.prod(tensor.shape) * types.bits(tensor.dtype) >= 8 * _LARGE
-
-
-def _identity(tensor: Stored) -> list[Any]:
-    return [tensor.dtype, [*tensor.shape], zlib.crc32(tensor.data)]
-
-
-def _tensor(each: Stored) -> Any:
-    """It is copied only if another tool has written the file again, and moved it."""
-    is_aligned = each.data.ctypes.data % tensor_file.ALIGNMENT == 0
-    data = (tvm.runtime.from_dlpack if is_aligned else tvm.runtime.tensor)(np.asarray(each.data))
-    return data._create_view(each.shape, each.dtype)
 
 
 def _constant(tensor: Any, param: relax.Var) -> Any:

@@ -14,7 +14,6 @@ from relax_cse.ir.type_graph import Known
 # Attributes of a function that was imported from a model file.
 INPUT_NAMES, OUTPUT_NAMES = "input_names", "output_names"
 STATE_NAMES = "state_names"  # of its last parameters, which it updates in place
-INITIAL_STATE = "initial_state"  # the function that gives their first values
 SIZE_RANGES = "size_ranges"  # TVM's own attribute for bounds would have memory planned at them
 USUAL_SIZES = "usual_sizes"  # what the file's labels say of some symbols, though any value will do
 # Of a kernel that checks sizes against what the file rules out: the message that it gives.

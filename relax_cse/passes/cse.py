@@ -14,7 +14,6 @@ import functools
 from collections.abc import Callable, Hashable, Iterable
 
 import tvm
-import tvm_ffi
 
 from relax_cse.analysis.effects.effects import Effects, is_recomputed
 from relax_cse.analysis.numbering.classes import Classes, Fit
@@ -218,7 +217,3 @@ def _eliminate(program: Program, call_only: bool, exempt: frozenset[str]) -> tvm
             count += len(edits.replacements)
     decisions.publish_rewrites(count)
     return program.with_functions(rewritten)
-
-
-# This is where `Sequential` looks for a pass that another names in `required=`.
-tvm_ffi.register_global_func(f"transform.{NAME}", EliminateCommonSubexpr, override=True)

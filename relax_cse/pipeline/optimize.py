@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any
 
 import tvm
-import tvm_ffi
 
 from relax_cse.ops.names import exempt_names
 from relax_cse.passes import patterns
@@ -170,6 +169,3 @@ def Optimize(
 def optimize(mod: tvm.IRModule, **options: Any) -> tuple[tvm.IRModule, Report]:
     """Run `Optimize` with these options, and return the module with a report."""
     return Pipeline(**options).run(mod)
-
-
-tvm_ffi.register_global_func(f"transform.{NAME}", Optimize, override=True)

@@ -21,7 +21,7 @@ from relax_cse.rules.terms import (
     sole_producer,
 )
 from relax_cse.rules.weights import MATMUL
-from relax_cse.sizes.arithmetic import all_equal
+from relax_cse.sizes.arithmetic import all_equal, equal
 
 _SOFTMAX, WHERE, _CAST = "relax.nn.softmax", "relax.where", "relax.astype"
 _MAX_STEPS = 6  # between the product and the softmax
@@ -114,12 +114,12 @@ def _guarded(graph: RuleGraph, choice: relax.Expr) -> tuple[Any, str | None]:
     ):
         return test, None
     flags, is_opposite = _stripped(graph, cast.args[0], is_negated)
-    equal = None if is_opposite else sole_producer(graph, flags, "relax.equal")
-    for scores, bound in () if equal is None else both_ways(equal):
+    comparison = None if is_opposite else sole_producer(graph, flags, "relax.equal")
+    for scores, bound in () if comparison is None else both_ways(comparison):
         if (
             graph.same(scores, softmax.args[0])
             and graph.uniform(bound) == -math.inf
-            and has_shape_of(graph, equal, scores)
+            and has_shape_of(graph, comparison, scores)
         ):
             return weights, "hidden"
     return test, None
@@ -162,6 +162,8 @@ def attention(call: relax.Call, graph: RuleGraph) -> relax.Expr | None:
     (query, first), (keys, second) = unscaled(graph, found.query), unscaled(graph, found.keys)
     shapes = [graph.shape(each) for each in (query, keys, found.values)]
     if not all(len(shape) == 4 and all_equal(shape[:2], shapes[0][:2]) for shape in shapes):
+        return None
+    if any(equal(size, 0) for shape in shapes for size in shape):  # TVM divides by the heads
         return None
     scale, mask = first * second, None
     for name, operands in found.steps:

@@ -5,12 +5,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import tvm
 import tvm_ffi
+from tvm_ffi import Tensor
 
-from relax_cse.backend.description import Port
-from relax_cse.support.errors import InputError
-from relax_cse.support.tensor_file import ALIGNMENT, DTYPES
+from ..artifact.description import Port
+from ..artifact.tensor_file import ALIGNMENT
+from ..support.errors import InputError
+from . import native, tensors
+from .tensors import CPU
 
 
 def checked(ports: tuple[Port, ...], inputs: Mapping[str, Any]) -> list[tuple[Port, Any]]:
@@ -54,12 +56,9 @@ def disagreement(pairs: list[tuple[Port, Any]]) -> str | None:
 
 def _array(port: Port, value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic):
-        if (
-            port.dtype
-            and value.dtype == f"V{np.dtype(port.dtype).itemsize}"
-            and value.dtype.type is np.void
-        ):
-            value = value.view(port.dtype)  # a .npz file keeps only the width of a bfloat16
+        if port.dtype and value.dtype.type is np.void:  # a .npz file keeps only a bfloat16's width
+            wanted = tensors.numpy_dtype(port.dtype)
+            value = value.view(wanted) if value.dtype == f"V{wanted.itemsize}" else value
         return np.asarray(value, value.dtype.newbyteorder("="), order="C")
     if hasattr(value, "__dlpack__"):
         return _from_dlpack(value)
@@ -76,35 +75,29 @@ def _from_dlpack(value: Any) -> Any:
     try:
         return np.asarray(np.from_dlpack(value), order="C")
     except (BufferError, RuntimeError):  # NumPy has neither its dtype nor its device
-        tensor = tvm_ffi.from_dlpack(value)
-    if tensor.device != tvm.cpu():
-        return tvm.runtime.from_dlpack(value)
-    dtype, memory = (
-        np.dtype(str(tensor.dtype)),
-        ctypes.c_char * (tensor.numel() * tensor.dtype.itemsize),
-    )
-    return np.frombuffer(bytes(memory.from_address(tensor.data_ptr())), dtype).reshape(tensor.shape)
+        tensor = tvm_ffi.from_dlpack(value, require_contiguous=True)
+    if tensor.device != CPU:
+        return tensor
+    memory = ctypes.c_char * (tensor.numel() * tensor.dtype.itemsize)
+    data = bytes(memory.from_address(tensor.data_ptr()))
+    return np.frombuffer(data, tensors.numpy_dtype(str(tensor.dtype))).reshape(tensor.shape)
 
 
 def as_array(tensor: Any) -> Any:
     """Anything with DLPack, as a NumPy array."""
     found = _array(Port(""), tensor)
-    return found.numpy() if isinstance(found, tvm.runtime.Tensor) else found
+    return tensors.to_array(found) if isinstance(found, Tensor) else found
 
 
-def placed(port: Port, value: Any, device: Any, shares: bool = False) -> Any:
+def placed(port: Port, value: Any, device: tvm_ffi.Device, shares: bool = False) -> Any:
     """If it `shares`, a tensor that kernels can read where it lies is not copied."""
+    if isinstance(value, np.ndarray):
+        return tensors.from_array(value, device, shares)
     if isinstance(value, tuple) and not isinstance(value, tvm_ffi.Shape):
         return tuple(placed(port, _array(Port(port.name), x), device, shares) for x in value)
-    if isinstance(value, tvm.runtime.Tensor):
-        is_fit = value.device == device and value.data_ptr() % ALIGNMENT == 0
-        if shares and is_fit and value.is_contiguous():  # kernels refuse an offset
-            return tvm.get_global_func("vm.builtin.ensure_zero_offset")(value)
-        return value.copyto(device)
-    if not isinstance(value, np.ndarray):
+    if not isinstance(value, Tensor):
         return value
-    is_fit = device == tvm.cpu() and value.size > 0 and value.ctypes.data % ALIGNMENT == 0
-    if shares and is_fit and value.flags.writeable and value.dtype.name in DTYPES:
-        data = tvm.runtime.from_dlpack(value.reshape(-1).view("uint8"))
-        return data._create_view(value.shape, value.dtype.name)
-    return tvm.runtime.tensor(value, device)
+    is_fit = value.device == device and value.data_ptr() % ALIGNMENT == 0
+    if shares and is_fit and value.is_contiguous():  # kernels refuse an offset
+        return native.function("vm.builtin.ensure_zero_offset")(value)
+    return tensors.copy(value, device)

@@ -7,6 +7,7 @@ from tvm.target import Target
 import relax_cse
 from relax_cse import build
 from relax_cse.backend import targets
+from relax_cse.runtime import host
 from tests.backend.programs import arguments, assert_close, expression, run
 from tests.support.script import module
 
@@ -69,7 +70,7 @@ def test_only_a_bare_name_means_this_cpu():
 
 
 def test_features_that_the_machine_withholds_are_off(monkeypatch):
-    monkeypatch.setattr(targets, "_x86_flags", lambda: {"avx", "avx2", "fma"})
+    monkeypatch.setattr(host, "_x86_flags", lambda: {"avx", "avx2", "fma"})
     assert targets.registers(targets.resolve("llvm")).bits <= 256
 
 

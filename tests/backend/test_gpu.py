@@ -17,6 +17,7 @@ from tvm.target import Target
 from relax_cse import build
 from relax_cse.backend import targets
 from relax_cse.backend.schedule.gpu import rules as gpu
+from relax_cse.runtime import host
 from tests.backend.programs import CONTROL, KERNELS, expression
 from tests.support.modes import LONG
 from tests.support.script import module
@@ -144,7 +145,7 @@ def test_a_missing_library_is_told_from_a_missing_device(monkeypatch):
                 raise OSError
 
         monkeypatch.setattr(targets.ctypes, "CDLL", load)
-        return targets.why_no_gpu()
+        return host.why_no_gpu()
 
     assert "driver" in lacking("libcuda.so.1", "libcudart.so.13")
     assert "[cuda]" in lacking("libcudart.so.13")

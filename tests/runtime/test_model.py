@@ -3,6 +3,7 @@ import os
 import pathlib
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -12,9 +13,11 @@ import tvm
 
 import relax_cse
 from relax_cse import Model
-from relax_cse.backend import description, targets
+from relax_cse.artifact import description
+from relax_cse.runtime import host
 from tests.backend.programs import expression
 from tests.frontend.test_onnx import floats, model
+from tests.support.script import module
 
 TEXT = """g (float[n,512] x, float[n,1] scale) => (float[n,512] y, float[n,512] same)
     { e = Tanh(x)  y = Mul(e, scale)  same = Identity(y) }"""
@@ -75,15 +78,17 @@ def test_threads_may_share_it(library):
 
 FORKS = """
 import os, sys, numpy as np, relax_cse
+sys.modules["torch"] = None  # which is slow to import
 cores = {max(os.sched_getaffinity(0))} if sys.argv[2] == "one" else os.sched_getaffinity(0)
 os.sched_setaffinity(0, cores)
-before = set(os.listdir("/proc/self/task"))
 model = relax_cse.Model(sys.argv[1])
+before = set(os.listdir("/proc/self/task"))
 inputs = {"x": np.ones((999, 512), "float32"), "scale": np.ones((999, 1), "float32")}
 first = model.run(inputs)["y"]
 tasks = set(os.listdir("/proc/self/task"))
-assert len(tasks - before) == len(cores), tasks
+assert len(tasks - before) == (len(cores) if len(cores) > 1 else 0), tasks
 assert all(os.sched_getaffinity(int(task)) == cores for task in tasks - before | {os.getpid()})
+assert "tvm" not in sys.modules
 if os.fork() == 0:
     sys.exit(not np.array_equal(model.run(inputs)["y"], first))
 sys.exit(os.wait()[1])
@@ -128,7 +133,7 @@ def test_the_first_format_of_descriptions_is_read_and_a_later_one_refused(monkey
 def test_a_library_for_a_newer_cpu_is_refused(monkeypatch):
     target = {"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": "skylake-avx512"}
     built = relax_cse.build(expression("a + a", "64"), target)
-    monkeypatch.setattr(targets, "_x86_flags", lambda: {"avx", "avx2", "fma"})
+    monkeypatch.setattr(host, "_x86_flags", lambda: {"avx", "avx2", "fma"})
     with pytest.raises(ValueError, match=r"another CPU \(skylake-avx512\), and needs .*avx512f"):
         Model(built)
 
@@ -175,3 +180,63 @@ def test_axes_of_one_label_may_differ_where_the_ops_allow(library):
     x, scale = floats(3, 512), floats(1, 1)
     found = Model(library).run({"x": x, "scale": scale})
     np.testing.assert_allclose(found["y"], np.tanh(x) * scale, atol=1e-5)
+
+
+def test_any_public_function_runs_by_name(tmp_path):
+    mod = module("""
+        def main(x: V): return R.exp(x)
+        def prefill(a: V, b: V): return (a + b, a)
+    """)
+    relax_cse.build(mod).export_library(tmp_path / "m.so")
+    tvm.compile(mod, "llvm").export_library(str(tmp_path / "plain.so"))
+    a, b = floats(4), floats(4)
+    for name in "m.so", "plain.so":
+        runner = Model(tmp_path / name)
+        found = runner.run({"a": a, "b": b}, function="prefill")
+        np.testing.assert_array_equal(found["output.0"], a + b)
+        with pytest.raises(ValueError, match=r"no function `decode`\. It has `main`"):
+            runner.run({}, function="decode")
+
+
+def test_a_signature_that_has_passed_is_no_pass_for_another(library):
+    runner, good = Model(library), {"x": floats(2, 512), "scale": floats(2, 1)}
+    results = [
+        runner.run({name: x * factor for name, x in good.items()})["y"] for factor in (1, 2, 1)
+    ]
+    np.testing.assert_array_equal(results[0], results[2])
+    assert not np.array_equal(results[0], results[1])
+    strided = {"x": np.asfortranarray(good["x"]), "scale": good["scale"].astype(">f4")}
+    for _ in range(2):
+        np.testing.assert_array_equal(runner.run(strided)["y"], results[0])
+    for change, words in ({"z": 1}, "unknown input"), ({"x": np.zeros((2, 512), "int32")}, "int32"):
+        with pytest.raises(ValueError, match=words):
+            runner.run(good | change)
+
+
+def test_calls_from_two_threads_overlap():
+    meeting = threading.Barrier(2, timeout=60)
+
+    @tvm.register_global_func("tests.meet", override=True)
+    def meet(x, out):
+        meeting.wait()
+        out.copyfrom(x.numpy())
+
+    runner = Model(relax_cse.build(expression('R.call_dps_packed("tests.meet", (a,), a.ty)', "4")))
+    with ThreadPoolExecutor(2) as pool:
+        found = pool.map(lambda k: runner.run({"a": np.full(4, k, "float32")})["output"][0], (1, 2))
+        assert [*found] == [1, 2]
+
+
+REGISTERS = """
+import sys
+sys.modules["torch"] = None
+import relax_cse
+assert "tvm" not in sys.modules
+import tvm.relax
+assert tvm.relax.get_pipeline("relax_cse", optimize=False).info.name == "relax_cse.Lower"
+assert tvm.get_global_func("transform.relax_cse.Optimize")().info.name == "relax_cse.Optimize"
+"""
+
+
+def test_tvm_learns_our_names_though_it_is_imported_later():
+    subprocess.run([sys.executable, "-c", REGISTERS], check=True, timeout=120)

@@ -20,15 +20,15 @@ def test_a_result_is_fed_back_without_a_copy(numpy, tmp_path):
     runner = Model(relax_cse.build(relax_cse.load(tmp_path / "m.onnx")))
     rows, past = floats(40, 1, 4), np.zeros((0, 4), "float32")
     past = runner.run({"past": past, "x": rows[0]}, numpy=numpy)["present"]
-    (worker,), seen = runner._workers.values(), []
-    function = worker._function
+    (machine,), seen = runner._callers[None]._idle, []
+    function = machine.function
 
     def watched(*arguments):
         result = function(*arguments)
         seen.append((arguments[0].data_ptr(), result.data_ptr()))
         return result
 
-    worker._function = watched
+    machine.function = watched
     for row in rows[1:]:
         past = runner.run({"past": past, "x": row}, numpy=numpy)["present"]
     np.testing.assert_array_equal(np.from_dlpack(past), rows[:, 0])

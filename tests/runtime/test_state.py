@@ -2,6 +2,7 @@
 
 import copy
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -106,6 +107,22 @@ def test_a_failed_call_leaves_the_state_and_models_do_not_share_it(tmp_path):
     with pytest.raises(Exception, match="out of"):
         one.run({"x": x + 9})
     assert one.run({"x": x})["output"][0] == other.run({"x": x})["output"][0] == 2
+
+
+def test_sequences_share_a_library_and_no_state(tmp_path):
+    saved(lambda m, x: m.a.add_(x) + 0, path := tmp_path / "m.pt2")
+    first, ones = Model(relax_cse.build(relax_cse.load(path))), np.ones(4, "float32")
+    start = first.run({"x": 0 * ones})["output"]
+    first.run({"x": ones})
+    sequences = [first.new_sequence() for _ in range(4)]
+
+    def generate(step):
+        return [sequences[step].run({"x": step * ones}) for _ in range(50)][-1]["output"]
+
+    with ThreadPoolExecutor(4) as pool:
+        for step, found in enumerate(pool.map(generate, range(4))):
+            np.testing.assert_array_equal(found, start + 50 * step)
+    assert first._may_overlap and all(each._library is first._library for each in sequences)
 
 
 @pytest.mark.parametrize("fault", ["update", "start"])

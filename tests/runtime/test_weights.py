@@ -61,13 +61,17 @@ def test_a_library_with_its_weights_outside(mod, exec_mode):
 
 
 @pytest.mark.parametrize("name", ["m.so", "m.tar"])
-def test_spliced_weights_give_the_program_that_tvm_writes(mod, monkeypatch, name):
-    monkeypatch.setattr(executable, "_WORTH_SPLICING", 1)
-    built = relax_cse.build(mod)
-    built.export_library(name)
+def test_weights_that_are_mapped_from_the_library_need_only_tvm(mod, monkeypatch, name):
+    monkeypatch.setattr(executable, "_WORTH_MAPPING", 1)
+    relax_cse.build(mod).export_library(name)
     assert_right(name)
-    whole = tvm.runtime._ffi_api.ModulePackImportsToTensor(built.mod).numpy().tobytes()
-    assert name == "m.tar" or whole in pathlib.Path(name).read_bytes()
+    library = tvm.runtime.load_module(name)
+    found = relax.VirtualMachine(library, tvm.cpu())["main"](tvm.runtime.tensor(X)).numpy()
+    np.testing.assert_array_equal(found, Model(name).run({"x": X})["y"])
+    address = library.get_function("relax_cse_weight", query_imports=True)(0).data_ptr()
+    for line in pathlib.Path("/proc/self/maps").read_text().splitlines():
+        start, end = (int(each, 16) for each in line.split()[0].split("-"))
+        assert not start <= address < end or line.split()[1] == "r--p"
 
 
 @pytest.mark.parametrize("external", [False, True])
@@ -157,7 +161,7 @@ def test_a_later_format_is_refused(tmp_path):
 
 
 def test_a_large_tar_needs_no_compiler(mod, monkeypatch):
-    monkeypatch.setattr(executable, "_WORTH_SPLICING", 1)
+    monkeypatch.setattr(executable, "_WORTH_MAPPING", 1)
     with monkeypatch.context() as patch:
         patch.setattr(executable.cc, "get_cc", lambda: None)
         relax_cse.build(mod).export_library("m.tar")
@@ -248,7 +252,7 @@ def test_the_old_weights_are_never_only_in_the_scratch_folder(mod, monkeypatch):
     saving.save(write_model(seed=1), "m.json", True)
 
 
-@pytest.mark.parametrize("name", ["m.so", "m.json", "m.py"])
+@pytest.mark.parametrize("name", ["m.json", "m.py"])
 def test_a_stand_in_that_is_not_found_is_an_error(mod, monkeypatch, name):
     original = weight_store.Weights.with_stand_ins
 
@@ -257,8 +261,7 @@ def test_a_stand_in_that_is_not_found_is_an_error(mod, monkeypatch, name):
         record, tensor = tensors.popitem()
         return small, tensors | {record[:-16] + bytes(16): tensor}
 
-    monkeypatch.setattr(executable, "_WORTH_SPLICING", 1)
     monkeypatch.setattr(weight_store.Weights, "with_stand_ins", with_one_lost)
     with pytest.raises((RuntimeError, ValueError), match="1 of 2 weights"):
-        relax_cse.build(mod).export_library(name) if name == "m.so" else saving.save(mod, name)
+        saving.save(mod, name)
     assert os.listdir() == ["m.onnx"]

@@ -8,11 +8,11 @@ import tvm
 from tvm import relax
 from tvm.target import Target
 
+from relax_cse.artifact.description import INITIAL_STATE
 from relax_cse.backend import description
 from relax_cse.backend.build import build
 from relax_cse.check.inputs.sizes import symbols
 from relax_cse.check.inputs.values import Case
-from relax_cse.ir.program import INITIAL_STATE
 from relax_cse.passes.dead_code import EliminateDeadCode
 
 Inputs = Sequence[Any] | Mapping[str, Sequence[Any]]

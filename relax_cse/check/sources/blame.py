@@ -36,7 +36,9 @@ def first_to_part(
         excuses = Excuses(Case(()), tolerance, lambda _: first)
         return not excuses.beyond_scale(compare(first, second, tolerance))
 
-    shapes = {port.name: np.shape(x) for port, x in zip(library.inputs, arguments, strict=True)}
+    shapes = {
+        port.name: np.shape(x) for port, x in zip(library.model.inputs, arguments, strict=True)
+    }
     with signature.every_value() as places:
         mod = loading.read(file, shapes, is_strict=False)
     machine = relax.VirtualMachine(build(mod), tvm.cpu())
@@ -80,5 +82,5 @@ def _seen_in(library: Library, device: Any, arguments: Sequence[Any]) -> dict[An
 
     machine = relax.VirtualMachine(library.module, device)
     machine.set_instrument(note)
-    outcomes.call(library.bound(machine, library.function, device), arguments, device)
+    outcomes.call(library.bound(machine, library.description.function, device), arguments, device)
     return seen

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from relax_cse.artifact.description import INITIAL_STATE
 from relax_cse.check import outcomes
 from relax_cse.check.jitter import WEIGHT_SIZES, Jitter
 from relax_cse.check.outcomes import Outcome, Path
@@ -16,7 +17,6 @@ from relax_cse.frontend.loading import File
 from relax_cse.frontend.tensors.tensor import numpy_dtype
 from relax_cse.frontend.torch import archive, decomposing, reader
 from relax_cse.frontend.torch.registry import UNSTABLE, op_name
-from relax_cse.ir.program import INITIAL_STATE
 from relax_cse.support.isolation import describe
 
 

@@ -7,12 +7,12 @@ from html import escape
 
 import tvm
 
+from relax_cse.backend.profiling import Profile
 from relax_cse.cli.render import listing, tables
 from relax_cse.cli.render.listing import Line
 from relax_cse.ir.ffi import handle
 from relax_cse.pipeline.report import Report, op_rows, total_calls
 from relax_cse.rewrite.decisions import Decision
-from relax_cse.runtime.profiling import Profile
 
 _CHUNK = 100  # lines. The style sheet expects as many.
 

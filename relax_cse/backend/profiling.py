@@ -69,8 +69,8 @@ def profile(
         raise TypeError(f"only what `build` returns can be profiled, not {executable!r}")
     pools.check(threads)
     library = opened(executable)
-    device = library.device_named(library.device or "cpu")
-    arguments = [placed(*each, device) for each in checked(library.inputs, inputs)]
+    device = library.device_named()
+    arguments = [placed(*each, device) for each in checked(library.model.inputs, inputs)]
     kernels = {var.name_hint: each for var, each in executable._kernels.functions_items()}
     times: defaultdict[tuple[tuple[str, Any], int], list[float]] = defaultdict(list)
     launches: list[tuple[str, Any]] = []
@@ -95,7 +95,7 @@ def profile(
         while (rounds := rounds + 1) <= _ROUNDS or time.perf_counter() < end:
             state = thread.submit(library.initial_state, untimed, device).result()
             launches.clear()
-            thread.submit(machine[library.function], *arguments, *state).result()
+            thread.submit(machine[library.description.function], *arguments, *state).result()
     best: defaultdict[tuple[str, Any], list[float]] = defaultdict(list)
     for ((name, shapes), _), seconds in times.items():
         best[name, shapes].append(min(seconds))

@@ -1,0 +1,43 @@
+"""The public names that need TVM's compiler, which is all of them but `Model`."""
+
+from relax_cse import _versions  # noqa: F401  (checks TVM before anything relies on it)
+from relax_cse.backend.build import build as build
+from relax_cse.backend.build_report import BuildReport as BuildReport
+from relax_cse.backend.profiling import profile as profile
+from relax_cse.check.bisection import bisect as bisect
+from relax_cse.check.comparison import Comparison as Comparison
+from relax_cse.check.equivalence import check_equivalent as check_equivalent
+from relax_cse.check.library import check_library as check_library
+from relax_cse.check.rules.verdict import RuleCheck as RuleCheck
+from relax_cse.check.rules.verdict import check_rule as check_rule
+from relax_cse.frontend.loading import load as load
+from relax_cse.ir.read import MAX_NESTING as MAX_NESTING
+from relax_cse.ops.facts import declare as declare
+from relax_cse.ops.reasons import Reason as Reason
+from relax_cse.passes.cse import EliminateCommonSubexpr as EliminateCommonSubexpr
+from relax_cse.passes.dead_code import EliminateDeadCode as EliminateDeadCode
+from relax_cse.passes.definitions import MergeDefinitions as MergeDefinitions
+from relax_cse.passes.folding import FoldConstants as FoldConstants
+from relax_cse.passes.fusion import FuseEpilogues as FuseEpilogues
+from relax_cse.passes.lifting import LiftTransformParams as LiftTransformParams
+from relax_cse.passes.patterns import ApplyRules as ApplyRules
+from relax_cse.passes.patterns import ElideLayouts as ElideLayouts
+from relax_cse.passes.patterns import EliminateIdentities as EliminateIdentities
+from relax_cse.passes.patterns import OrderOperands as OrderOperands
+from relax_cse.passes.patterns import RecognizeLayerNorm as RecognizeLayerNorm
+from relax_cse.passes.patterns import Simplify as Simplify
+from relax_cse.passes.share_work import ShareWork as ShareWork
+from relax_cse.pipeline.manager import PassManager as PassManager
+from relax_cse.pipeline.optimize import Optimize as Optimize
+from relax_cse.pipeline.optimize import list_rules as list_rules
+from relax_cse.pipeline.optimize import optimize as optimize
+from relax_cse.pipeline.recorder import ReportCollector as ReportCollector
+from relax_cse.pipeline.report import Report as Report
+from relax_cse.pipeline.verify import Limits as Limits
+from relax_cse.rewrite.decisions import Decision as Decision
+from relax_cse.rewrite.decisions import record_decisions as record_decisions
+from relax_cse.rewrite.graph import RuleGraph as RuleGraph
+from relax_cse.rewrite.recipe import PassError as PassError
+from relax_cse.rewrite.rule import Rule as Rule
+from relax_cse.rewrite.rule import rule as rule
+from relax_cse.rewrite.why_not import why_not as why_not

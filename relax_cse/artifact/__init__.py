@@ -1,0 +1,1 @@
+"""What a build stores: a library's description, and its weights."""
