@@ -1,9 +1,10 @@
 """The entry point."""
 
 import argparse
+import contextlib
 import importlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from relax_cse_launch.parser import make_parser
 from relax_cse_launch.supervisor import BAD_INPUT, announce, supervised
@@ -16,12 +17,22 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(options: argparse.Namespace) -> int:
     announce("step", "loading TVM")
-    if options.command in ("run", "bundle"):
-        # `tvm_ffi` would import torch, which takes seconds. This process is the command's own.
-        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     try:
-        command = importlib.import_module("relax_cse.cli.main")
+        with _torch_hidden():
+            command = importlib.import_module("relax_cse.cli.main")
+            command.find(options.command)
     except ImportError as error:
         print(f"relax-cse: error: {error}", file=sys.stderr, flush=True)
         return BAD_INPUT
     return int(command.run(options))
+
+
+@contextlib.contextmanager
+def _torch_hidden() -> Iterator[None]:
+    """TVM would import it, for seconds and 200 MB, though no command passes TVM a torch tensor."""
+    is_hidden = sys.modules.setdefault("torch", None) is None  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        if is_hidden:
+            del sys.modules["torch"]

@@ -84,9 +84,10 @@ class Linker:
         if own.size >= _WORTH_MAPPING and compiler and self._can_map(options):
             with tempfile.TemporaryDirectory() as folder:
                 mod, weights = own.fetched_by(mapped_weights.FUNCTION)
-                data = mapped_weights.compiled(weights, Path(folder), compiler)
+                objects = mapped_weights.compiled(weights, Path(folder), compiler)
                 linked = self._linked(mod, self._facts, built)
-                return linked.export_library(name, addons=[data], **options)
+                flags = [*options.get("options", ()), mapped_weights.LINKER_OPTION]
+                return linked.export_library(name, addons=objects, **options | {"options": flags})
         # Once a machine has run it, `built` would log "Scope Saving" for each constant.
         is_cheap = self._options["exec_mode"] == "bytecode"
         fresh = self._linked(self._lowered, self._facts, built) if is_cheap else built

@@ -16,12 +16,24 @@ from relax_cse.frontend.weight_store import stored
 from relax_cse.support.errors import InputError
 
 FUNCTION = "relax_cse_weight"
+LINKER_OPTION = "-Wl,--build-id=none"  # to work one out, it would hold all the weights
 
-_SOURCE = """\
+# The assembler and the linker each hold a whole section in memory, so there are many small ones.
+_SECTION_BYTES = 1 << 25
+
+_SECTION = """\
+.section .note.GNU-stack,"",%progbits
+.section .rodata
+.balign {alignment}
+.globl {name}
+.hidden {name}
+{name}: .incbin "{name}.bin"
+"""
+
+_TABLE = """\
 #include <tvm/ffi/c_api.h>
 
-asm(".section .rodata\\n.balign {alignment}\\nweights: .incbin \\"weights.bin\\"\\n.previous");
-extern "C" __attribute__((visibility("hidden"))) char weights[];
+extern "C" __attribute__((visibility("hidden"))) char {sections};
 
 static int64_t sizes[] = {{{sizes}}};
 static DLManagedTensor tensors[] = {{{tensors}}};
@@ -36,28 +48,36 @@ extern "C" int __tvm_ffi_{function}(void*, const TVMFFIAny* args, int32_t, TVMFF
 """
 
 
-def compiled(weights: Sequence[tvm.runtime.Tensor], folder: Path, compiler: str) -> str:
-    """An object file in which `FUNCTION(i)` gives weight number `i`."""
+def compiled(weights: Sequence[tvm.runtime.Tensor], folder: Path, compiler: str) -> list[str]:
+    """Object files in which `FUNCTION(i)` gives weight number `i`."""
     sizes: list[int] = []
-    entries = []
-    with (folder / "weights.bin").open("wb") as file:
-        for weight in weights:
-            file.write(bytes(-file.tell() % ALIGNMENT))
-            dtype = f"{{{weight.dtype.type_code}, {weight.dtype.bits}, 1}}"
-            fields = f"{{kDLCPU, 0}}, {len(weight.shape)}, {dtype}, sizes + {len(sizes)}"
-            entries.append(f"\n{{{{weights + {file.tell()}, {fields}}}}}")
-            sizes += weight.shape
-            file.write(stored(weight).data)
-    lists = {"sizes": ", ".join(map(str, sizes)), "tensors": ",".join(entries)}
-    (folder / "weights.cc").write_text(
-        _SOURCE.format(alignment=ALIGNMENT, function=FUNCTION, **lists)
+    sections: list[str] = []
+    entries, offset = [], _SECTION_BYTES
+    for weight in weights:
+        if offset >= _SECTION_BYTES:
+            sections.append(name := f"weights{len(sections)}")
+            (folder / f"{name}.s").write_text(_SECTION.format(alignment=ALIGNMENT, name=name))
+            offset = 0
+        dtype = f"{{{weight.dtype.type_code}, {weight.dtype.bits}, 1}}"
+        fields = f"{{kDLCPU, 0}}, {len(weight.shape)}, {dtype}, sizes + {len(sizes)}"
+        entries.append(f"\n{{{{{name} + {offset}, {fields}}}}}")
+        sizes += weight.shape
+        with (folder / f"{name}.bin").open("ab") as file:
+            offset += file.write(stored(weight).data)
+            offset += file.write(bytes(-offset % ALIGNMENT))
+    table = _TABLE.format(
+        function=FUNCTION,
+        sections=", ".join(f"{name}[]" for name in sections),
+        sizes=", ".join(map(str, sizes)),
+        tensors=",".join(entries),
     )
-    includes = (
-        f"-I{path}" for path in (libinfo.find_include_path(), libinfo.find_dlpack_include_path())
-    )
-    command = [compiler, "-c", "-fPIC", *includes, "weights.cc"]
+    (folder / "table.cc").write_text(table)
+    includes = libinfo.find_include_path(), libinfo.find_dlpack_include_path()
+    command = [compiler, "-c", "-fPIC", *(f"-I{path}" for path in includes), "table.cc"]
+    command += [f"{name}.s" for name in sections]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     if done.returncode:
         raise InputError(f"{compiler} cannot compile the weights: {done.stderr.strip()[-500:]}")
-    (folder / "weights.bin").unlink()
-    return str(folder / "weights.o")
+    for name in sections:
+        (folder / f"{name}.bin").unlink()
+    return [str(folder / f"{name}.o") for name in ("table", *sections)]

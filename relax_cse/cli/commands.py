@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import json
 import platform
 from argparse import Namespace
@@ -153,6 +154,9 @@ def build(options: Namespace, terminal: Terminal) -> int:
                 executable.export_library(
                     str(path), external_weights=options.external_weights, **compiler
                 )
+            if path.is_file() and not (options.bench or is_profiled):
+                del executable  # which has a second copy of the weights
+                gc.collect()
             if (status := checked(path if path.is_file() else executable)) != DONE:
                 raise files.Abandoned
         terminal.say(f"{'Wrote' if status == DONE else 'Did not write'} {options.output}")

@@ -21,7 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def run(options: argparse.Namespace) -> int:
     with Terminal(options.debug) as terminal:
         try:
-            return int(_command(options.command.replace("-", "_"))(options, terminal))
+            return int(find(options.command)(options, terminal))
         except KeyboardInterrupt:
             return INTERRUPTED
         except Exception as error:
@@ -34,8 +34,9 @@ def run(options: argparse.Namespace) -> int:
         return BAD_INPUT
 
 
-def _command(name: str) -> Callable[[argparse.Namespace, Terminal], int]:
+def find(command: str) -> Callable[[argparse.Namespace, Terminal], int]:
     """Only its own module is imported, since most of them load the compiler."""
+    name = command.replace("-", "_")
     home = _HOMES.get(name, "commands")
     if home != "libraries":
         importlib.import_module("relax_cse._versions")

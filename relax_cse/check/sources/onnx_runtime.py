@@ -16,6 +16,7 @@ from relax_cse.frontend.onnx import reader
 from relax_cse.support.isolation import describe
 
 _FLOATS = onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.DOUBLE
+_USES_FILES_IN_PLACE = "session.use_external_initializer_file_buffers_directly"
 _FED_WEIGHTS_SINCE = 4  # the version of the format from which an input may override a weight
 
 
@@ -24,13 +25,12 @@ class OnnxRuntime(Subject):
 
     def __init__(self, file: File, input_names: Sequence[str]) -> None:
         with file.open() as stream:
-            self._model, self._apart = reader.whole(stream, file.name)
+            self._model, self._data_files = reader.whole(stream, file.name)
         self._names = input_names
-        self._values = [*map(onnxruntime.OrtValue.ortvalue_from_numpy, self._apart.values())]
         self._optimized: Any = None
         graph, count = self._model.graph, len(self._model.graph.input)
         small = [x for x in graph.initializer if math.prod(x.dims) in WEIGHT_SIZES]
-        small = [x for x in small if x.data_type in _FLOATS and x.name not in self._apart]
+        small = [x for x in small if x.data_type in _FLOATS and x.data_location != x.EXTERNAL]
         self._weights = {each.name: onnx.numpy_helper.to_array(each) for each in small}
         declared = {each.name for each in graph.input}
         graph.input.extend(
@@ -66,8 +66,13 @@ class OnnxRuntime(Subject):
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4
         options.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, level)
-        options.add_external_initializers([*self._apart], self._values)
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        if self._data_files:  # which are large, so that it must neither copy nor pack them
+            names, contents = [*self._data_files], [*self._data_files.values()]
+            sizes = [each.size for each in contents]
+            options.add_external_initializers_from_files_in_memory(names, contents, sizes)
+            options.add_session_config_entry(_USES_FILES_IN_PLACE, "1")
+            options.add_session_config_entry("session.disable_prepacking", "1")
         text = self._model.SerializeToString()
         return onnxruntime.InferenceSession(text, options, ["CPUExecutionProvider"])
 

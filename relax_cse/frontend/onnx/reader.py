@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import IO, Any
 
+import numpy as np
 import onnx
 import tvm
 
@@ -67,21 +68,21 @@ def _tie(labels: Labels, run: Callable[[], object], has_attention: bool) -> None
 
 
 def whole(file: IO[bytes], source: str) -> tuple[Any, dict[str, Any]]:
-    """The model, for a runtime that does not follow a cache's links, and its external weights.
+    """The model, for a runtime that does not follow a cache's links, and its data files, mapped.
 
-    Those are apart, since a message cannot pass 2 GB. Any other external data is put inside.
+    Large weights stay in those, since a message cannot pass 2 GB. Other data is put inside.
     """
     model = _parsed(file.read(), source)
     is_external = onnx.external_data_helper.uses_external_data
-    apart = {
-        each.name: _array(each, source)
-        for each in model.graph.initializer
-        if is_external(each) and each.data_type == each.FLOAT and math.prod(each.dims) > 1 << 16
-    }
+    large = [x for x in model.graph.initializer if is_external(x) and math.prod(x.dims) > 1 << 16]
+    locations = {onnx.external_data_helper.ExternalDataInfo(each).location for each in large}
+    with explained(f"cannot read the external data of {source}"):
+        mapped = {each: np.memmap(_data_file(each, source), mode="c") for each in locations}
+    left_outside = {each.name for each in large}
     for tensor in onnx.external_data_helper._get_all_tensors(model):
-        if is_external(tensor) and tensor.name not in apart:
+        if is_external(tensor) and tensor.name not in left_outside:
             tensor.CopyFrom(onnx.numpy_helper.from_array(_array(tensor, source), tensor.name))
-    return model, apart
+    return model, mapped
 
 
 def _parsed(data: bytes, source: str) -> Any:
