@@ -106,7 +106,7 @@ class Lowering:
             "change last bits": last_bits * (is_generated and self._prepares),
             "spell attention out": [_rules("Spell", *attention)] * is_generated,
             "prepare products": [self._prepared] * is_generated,
-            "put channels last": [_rules("ChannelsLast", *channels_last.rules())] * is_generated,
+            "put channels last": [self._channels_last] * is_generated,
             "generate kernels": [self._generated] * is_generated,
             "absorb transposes": [_rules("AbsorbTransposes", absorb_transposes)] * self.schedule,
             "legalise": [
@@ -146,6 +146,9 @@ class Lowering:
 
     def _prepared(self, mod: tvm.IRModule) -> tvm.IRModule:
         return _rules("Products", *products.rules(targets.registers(self._target)))(mod)
+
+    def _channels_last(self, mod: tvm.IRModule) -> tvm.IRModule:
+        return _rules("ChannelsLast", *channels_last.rules(targets.registers(self._target)))(mod)
 
     def _generated(self, mod: tvm.IRModule) -> tvm.IRModule:
         given, registers = mod, targets.registers(self._target)

@@ -172,6 +172,8 @@ def test_a_rule_that_fails_gives_way(monkeypatch):
         ("R.erf(R.tanh(x))", "a", "x"),
         ("R.cos(x)", "R.matmul(a, b)", "x"),
         ("x * x * R.sigmoid(x)", "R.nn.softmax(R.matmul(a, b))", "x"),
+        ("R.where(x < c, c, x) - c; x = R.where(x < c, c, x) - b", "a", "x"),
+        ("R.where(x < c, c, x) - c; x = R.where(x < c, c, x) - b", "R.matmul(a, b)", "x"),
         ("R.tanh(x)", "R.broadcast_to(c, (8, 8))", "R.matmul(a, x)"),
     ],
 )

@@ -6,6 +6,7 @@ import onnx
 import onnxruntime
 import pytest
 from onnx import numpy_helper
+from onnx.reference import ReferenceEvaluator
 from tvm import relax
 from tvm.target import Target
 
@@ -120,3 +121,27 @@ def test_a_legalised_module_gets_the_same_kernels(rule, program):
     assert_close(run(legalised, arrays := arguments(mod)), run(plain, arrays))
     rules = [sorted(x.rules for x in each.report.kernels) for each in (plain, legalised)]
     assert rules[0] == rules[1] and (rule,) in rules[0]
+
+
+@pytest.mark.parametrize("target", ["llvm", Target("llvm")])
+@pytest.mark.parametrize(
+    ("dtype", "zero", "groups", "is_fed"),
+    [("uint8", 0, 1, False), ("uint8", 201, 1, True), ("int8", -7, 1, False), ("int8", 5, 3, True)],
+)
+def test_integer_convolution_is_exact(tmp_path, target, dtype, zero, groups, is_fed):
+    ends = np.array([np.iinfo(dtype).min, np.iinfo(dtype).max, 3], dtype)
+    weights = {"w": RNG.choice(ends, (21, 3 // groups, 3, 2)), "v": np.array(9, dtype)}
+    inputs = {"x": RNG.choice(ends, (2, 3, 9, 7))}
+    (inputs if is_fed else weights)["z"] = np.array(zero, dtype)
+    proto = onnx.parser.parse_model(
+        f"""<ir_version: 10, opset_import: ["": 21]>
+        g ({dtype}[n,3,h,7] x{f", {dtype} z" * is_fed}) => (int32[n,21,?,?] y) {{
+        y = ConvInteger<pads=[1,0,2,1], strides=[2,1], group={groups}>(x, w, z, v) }}"""
+    )
+    proto.graph.initializer.extend(numpy_helper.from_array(x, name) for name, x in weights.items())
+    onnx.save(proto, path := tmp_path / "m.onnx")
+    built = build(relax_cse.load(path), target)
+    (wanted,) = ReferenceEvaluator(proto).run(None, inputs)
+    np.testing.assert_array_equal(Model(built).run(inputs)["y"], wanted)
+    is_x86 = "x86" in built.report.target or "znver" in built.report.target
+    assert ("integer convolution" in str(built.report)) == (groups == 1) or not is_x86

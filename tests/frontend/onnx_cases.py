@@ -27,6 +27,8 @@ def constant(name, values, dtype="int64"):
     return f"{name} = Constant<value = {dtype}{shape} {{{listed}}}>()"
 
 
+LENGTHS = """qkv = Concat<axis=2>(q, k, v) new = Shape<start=1, end=2>(q) old = Shape<start=2, end=3>(p)
+both = Add(new, old) ends = Cast<to=6>(both) total = Squeeze(ends) one = Sign(ends) last = Sub(ends, one)"""
 CASES = [
     *(f"x[a,b] -> y = {op}(x)" for op in UNARY),
     *(f"x[a,2] z[b,1] -> y = {op}(x, z)" for op in BINARY),
@@ -168,4 +170,94 @@ CASES = [
     "i:int32[n,t]<zero> m:int32[n,t]<small> w[3,4] p[9,4] g[4] -> "
     "y, y1 = com.microsoft.EmbedLayerNormalization(i, , w, p, , g, g, m)",
     "x[n,t,4] w[4,12] b[12] m:int32[n,t]<small> -> y = com.microsoft.Attention<num_heads=2>(x, w, b, m)",
+    "x[N,T,4] w[4,12] b[12] m:int32[N]<one> p[2,N,2,s,2] -> y, y1 = com.microsoft.Attention"
+    "<num_heads=2, unidirectional=1>(x, w, b, m, p)" + FINITE,
+    "x[2,T,4] w[4,12] b[12] m:int32[4]<small> -> "
+    "y = com.microsoft.Attention<num_heads=2, mask_filter_value=-3.0>(x, w, b, m)",
+    f"x:uint8[N,T,4] w:uint8[4,12] {QUANTISED} b[12] m:int32[N,T]<small> t[]<tiny> -> "
+    "y = com.microsoft.QAttention<num_heads=2>(x, w, b, t, t, m, z, z)",
+    "q[N,T,4] k[N,S,4] v[N,S,6] b[14] m:int32[N,S]<one> c[1,2,T,S] -> "
+    "y = com.microsoft.MultiHeadAttention<num_heads=2, scale=0.3>(q, k, v, b, m, c)",
+    "q[N,T,4] k[N,2,S,2] b[12] -> y = com.microsoft.MultiHeadAttention<num_heads=2>(q, k, k, b)",
+    "q[N,T,4] k[N,T,4] p[N,2,S,2] -> y, y1, y2 = com.microsoft.MultiHeadAttention"
+    "<num_heads=2, unidirectional=1>(q, k, k, , , , p, p)" + FINITE,
+    *(
+        f"q[1,T,64] k[1,T,32] v[1,T,32] p[1,2,s,16] r[1,2,s,16] c[12,8] d[12,8] -> {LENGTHS} "
+        f"y, y1, y2 = com.microsoft.GroupQueryAttention<num_heads=4, kv_num_heads=2{how}>"
+        f"({given}, p, r, last, total{tables})" + FINITE
+        for given, how, tables in [
+            ("q, k, v", "", ""),
+            ("q, k, v", ", softcap=2.0, local_window_size=3, do_rotary=1", ", c, d"),
+            ("qkv, , ", ", do_rotary=1, rotary_interleaved=1, scale=0.1", ", c, d"),
+        ]
+    ),
+    "x[N,T,8] h[N,3,T,6] i:int64[N,T]<small> f:int64[1]<small> c[9,2] s[9,2] -> "
+    "y = com.microsoft.RotaryEmbedding(x, i, c, s) y1 = com.microsoft.RotaryEmbedding"
+    "<interleaved=1, rotary_embedding_dim=4, num_heads=3>(h, f, c, s)",
+    "x[A,T,4] s[A,T,4] g[4] -> y, , , y1 = com.microsoft.SkipSimplifiedLayerNormalization(x, s, g, g)",
+    f"i:int32[N,T]<small> w:uint8[3,4] p:uint8[9,4] g:uint8[4] {QUANTISED} -> y, y1 = com.microsoft."
+    "QEmbedLayerNormalization(i, i, w, p, w, g, g, i, s, s, s, s, s, z, z, z, z, z)",
+    "x[a,b] -> y = com.microsoft.QuickGelu(x) y1 = com.microsoft.ScaledSiLU<alpha=0.5>(x)",
+    "x[A,B,K] w[B,K,N] v[N,K] -> y1 = com.microsoft.TransposeMatMul<transB=1>(x, v) "
+    "y = com.microsoft.FusedMatMul<alpha=0.5, transBatchA=1>(x, w)",
+    *(
+        f"x[N,2,H,3] k[2,2,1,1] b[2] -> y = com.microsoft.FusedConv<activation={name}>(x, k, b, x)"
+        + FINITE
+        for name in (
+            '"Relu"',
+            '"Clip", activation_params=[-0.5, 1.0]',
+            '"HardSigmoid", activation_params=[0.3, 0.4]',
+        )
+    ),
+    "x[M,K] w[N,K] b[N] -> "
+    + " ".join(
+        f'y{at} = com.microsoft.FusedGemm<transB=1, activation="{name}"{how}>(x, w, b)'
+        for at, (name, how) in enumerate(
+            [
+                *((each, "") for each in ("Sigmoid", "Softplus", "Softsign", "Tanh")),
+                *(
+                    (each, ", activation_alpha=0.3")
+                    for each in ("Elu", "LeakyRelu", "ThresholdedRelu")
+                ),
+                ("Selu", ", activation_alpha=0.3, activation_gamma=1.5"),
+            ]
+        )
+    )
+    + FINITE,
+    f"x[M,K] a:uint8[M,K] w:uint8[K,N] c[N] u:uint8[N] {QUANTISED} -> "
+    "y = com.microsoft.DynamicQuantizeMatMul(x, w, c, u, c) "
+    "y1 = com.microsoft.MatMulIntegerToFloat(a, w, s, c, z, z, c)" + FINITE,
+    f"x:uint8[M,K] w:uint8[N,K] c:int32[N] {QUANTISED} t[]<hundreds> -> "
+    "y = com.microsoft.QGemm<transB=1, alpha=0.5>(x, s, z, w, s, z, c, t, z) "
+    "y1 = com.microsoft.QGemm<transB=1>(x, s, z, w, s, z)",
+    *(
+        f"x:{dtype}[A,B] w:{dtype}[B] c:bool[A,1] s[]<scale> t[]<scale> u[]<tiny> z:{dtype}[] -> "
+        "y = com.microsoft.QLinearAdd(x, s, z, w, t, z, s, z) "
+        "y1 = com.microsoft.QLinearMul(x, u, z, w, t, z, s, z) "
+        "y2 = com.microsoft.QLinearSigmoid(x, s, z, u, z) "
+        "y3 = com.microsoft.QLinearLeakyRelu<alpha=0.3>(x, s, z, t, z) "
+        "y4 = com.microsoft.QLinearSoftmax<opset=13, axis=0>(x, u, z, u, z) "
+        "y5 = com.microsoft.QLinearConcat<axis=1>(t, z, x, s, z, x, t, z) "
+        "y6 = com.microsoft.QLinearWhere(c, x, s, z, w, u, z, t, z)"
+        for dtype in ("uint8", "int8")
+    ),
+    *(
+        f"x:uint8[N,4,4,4] k:uint8[2,4,2,1] {QUANTISED} t[]<scale> u[]<hundreds> v[B] -> "
+        f"y = com.microsoft.QLinearGlobalAveragePool<channels_last={last}>(x, s, z, t, z) "
+        f"y1 = com.microsoft.QLinearAveragePool<channels_last={last}, kernel_shape=[2,3], "
+        "pads=[1,0,0,1]>(x, s, z, t, z) y2 = com.microsoft.NhwcMaxPool<kernel_shape=[2,1]>(x) "
+        f"y3 = com.microsoft.QLinearConv<channels_last={last}>(x, s, z, k, s, z, u, z)"
+        for last in (0, 1)
+    ),
+    "x[T,1,3] w:uint8[2,3,8] r:uint8[2,2,8] b[2,16] s[2]<tiny> t[2,8]<tiny> z:uint8[2]<one> "
+    "u:uint8[2,8]<one> v[B] -> y, y1, y2 = com.microsoft.DynamicQuantizeLSTM"
+    '<hidden_size=2, direction="bidirectional">(x, w, r, b, , , , , s, z, t, u)' + FINITE,
+    *(
+        f"x[M,5] w:uint8[18] s[3] v[B] -> y = com.microsoft.MatMulBnb4"
+        f"<K=5, N=7, block_size=16, quant_type={kind}>(x, w, s)"
+        for kind in (0, 1)
+    ),
+    "w:uint8[5,24] i:int64[A,B]<index> s[5,3] z:uint8[5,2] t[5,2] -> "
+    "y = com.microsoft.GatherBlockQuantized<block_size=16>(w, i, s, z) "
+    "y1 = com.microsoft.GatherBlockQuantized<block_size=16, bits=8>(w, i, t)",
 ]

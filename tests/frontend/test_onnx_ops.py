@@ -29,6 +29,7 @@ VALUES = {
     "one": lambda _, shape: np.ones(shape),
     "scale": lambda rng, shape: rng.uniform(0.1, 1, shape),
     "small": lambda rng, shape: rng.integers(0, 3, shape),
+    "tiny": lambda rng, shape: rng.uniform(0.004, 0.01, shape),
     "zero": lambda _, shape: np.zeros(shape),
 }
 INPUT = re.compile(r"(\w+)(?::(\w+))?\[([\w,]*)\](?:<(\w+)>)?")

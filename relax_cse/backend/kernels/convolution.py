@@ -39,7 +39,9 @@ def unravelled(code: Code, index: Index, lengths: Sequence[Size]) -> list[Index]
     return [code.let(index), *found[::-1]]
 
 
-def windows_of(image: Operand, windows: Sequence[Window], channels: int) -> Gathered:
+def windows_of(
+    image: Operand, windows: Sequence[Window], channels: int, dtype: str = "float32"
+) -> Gathered:
     """A row for each result, by tap and channel. The axes are (group, image, ..., channel)."""
 
     def fill(code: Code, scratch: Any, offset: Index, group: Index, row: Index) -> None:
@@ -64,7 +66,7 @@ def windows_of(image: Operand, windows: Sequence[Window], channels: int) -> Gath
 
         gather(0, fixed(code, image, group, number), offset, [])
 
-    return Gathered(fill, copy_cycles(image))
+    return Gathered(fill, copy_cycles(image), dtype)
 
 
 def _copy(
@@ -91,7 +93,8 @@ def _copy(
             step,
         )
     with code.when(not is_inside if type(is_inside) is bool else tirx.Not(is_inside)):
-        code.across(count, lambda at, lane: code.store(scratch, offset + at + lane, ZERO), step)
+        zero = tirx.const(0, scratch.dtype)
+        code.across(count, lambda at, lane: code.store(scratch, offset + at + lane, zero), step)
 
 
 def depthwise(

@@ -49,6 +49,7 @@ class Gathered(NamedTuple):
 
     fill: Callable[[Code, Any, Index, Index, Index], None]
     cycles: float  # for each element
+    dtype: str = "float32"
 
 
 class Packed(NamedTuple):
@@ -177,7 +178,7 @@ def _left(
     if isinstance(left, Gathered):
         # Rows that are a power of two apart would compete for the same lines of the cache.
         pitch = parts(sizes.depth, 32) * 32 + 16
-        buffer, stride = code.scratch(most_rows * pitch), 1
+        buffer, stride = code.scratch(most_rows * pitch, left.dtype), 1
         with code.loop(rows) as each:
             left.fill(code, buffer, code.let(each * pitch), batch, code.let(top + each))
     else:

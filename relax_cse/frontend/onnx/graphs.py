@@ -12,6 +12,7 @@ import onnx
 
 from relax_cse.frontend import limits, signature
 from relax_cse.frontend.onnx import ops  # noqa: F401  (registers the converters)
+from relax_cse.frontend.onnx.nibbles import Nibbles
 from relax_cse.frontend.onnx.registry import CONVERTERS, Node, Subgraph, dtype_name
 from relax_cse.frontend.onnx.structure import domain_of, in_order, opsets
 from relax_cse.frontend.tensors.builder import current
@@ -19,6 +20,13 @@ from relax_cse.frontend.tensors.tensor import Tensor, constant, numpy_dtype
 from relax_cse.support.errors import InputError, Refusal
 
 _ADVICE = "Export the model without it, or cut the graph before it with onnx.utils.extract_model"
+_BLOCKED, _BLOCKED_ADVICE = (
+    "com.microsoft.nchwc",
+    "Those of com.microsoft.nchwc fit one machine alone. To avoid them, save the file with "
+    "graph_optimization_level = ORT_ENABLE_EXTENDED",
+)
+_NIBBLES = {onnx.TensorProto.INT4: "int8", onnx.TensorProto.UINT4: "uint8"}
+_TAKE_NIBBLES = "DequantizeLinear", "GatherBlockQuantized"
 _KIND = onnx.AttributeProto
 
 Values = collections.ChainMap[str, Any]
@@ -66,8 +74,9 @@ class Importer:
         self._expanded = 0  # bytes of sparse weights
 
     def check_ops(self) -> None:
-        nodes = self._unknown(self._model.graph.node, opsets(self._model), set())
-        signature.unsupported(self._source, map(_label, nodes), _ADVICE)
+        nodes = [*self._unknown(self._model.graph.node, opsets(self._model), set())]
+        advice = _BLOCKED_ADVICE if _BLOCKED in map(domain_of, nodes) else _ADVICE
+        signature.unsupported(self._source, map(_label, nodes), advice)
 
     def run(self, inputs: Mapping[str, Tensor], holds_numbers: bool) -> list[Any]:
         self._holds_numbers, self._expanded = holds_numbers, 0
@@ -100,11 +109,13 @@ class Importer:
         except Refusal as error:
             raise InputError(f"cannot import {self._source}: {error}") from error
 
-    def _value(self, values: Values, name: str) -> Any:
+    def _value(self, values: Values, name: str, takes_nibbles: bool = False) -> Any:
         """A weight is read when it is first used, so that an unused one can be of any type."""
         owner = next((each for each in values.maps if name in each), None)
         if owner is None:
             raise Refusal(f"nothing before it defines `{name}`")
+        if takes_nibbles and (dtype := _NIBBLES.get(getattr(owner[name], "data_type", None))):
+            return Nibbles(self._array(owner[name]).astype(dtype))
         if isinstance(owner[name], onnx.TensorProto | onnx.SparseTensorProto):
             owner[name] = self._constant(owner[name])
         return owner[name]
@@ -163,7 +174,8 @@ class Importer:
 
     def _node(self, node: Any, values: Values, frame: _Frame) -> Sequence[Any]:
         domain = domain_of(node)
-        inputs = [self._value(values, name) if name else None for name in node.input]
+        takes_nibbles = node.op_type in _TAKE_NIBBLES
+        inputs = [self._value(values, name, takes_nibbles) if name else None for name in node.input]
         attributes = {}
         for each in node.attribute:
             if not each.ref_attr_name or each.ref_attr_name in frame.attributes:

@@ -1,7 +1,6 @@
 """The cells of recurrent layers, and their run over a sequence of any length."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 from relax_cse.frontend.tensors import control, layout
 from relax_cse.frontend.tensors.arithmetic import where
@@ -10,15 +9,13 @@ from relax_cse.frontend.tensors.sizes import Dim
 from relax_cse.frontend.tensors.tensor import Tensor, held
 
 Activation = Callable[[Tensor], Tensor]
+Projection = Callable[[Tensor], Tensor]  # of an input or a state, to a block for each gate
 # From the projected input of one step and the state, to the next, whose first part is the output.
 Cell = Callable[[Tensor, Sequence[Tensor]], list[Tensor]]
 
 
-class Weights(NamedTuple):
-    """Those that the hidden state is multiplied by, with a block of rows for each gate."""
-
-    weight: Tensor
-    bias: Tensor | None
+def projection(weight: Tensor, bias: Tensor | None) -> Projection:
+    return lambda x: linear(x, weight, bias)
 
 
 def run(
@@ -46,39 +43,39 @@ def gates(x: Tensor, order: str, axis: int = -1) -> dict[str, Tensor]:
     return dict(zip(order, parts, strict=True))
 
 
-def plain(hidden: Weights, f: Activation) -> Cell:
-    return lambda x, state: [f(x + linear(state[0], *hidden))]
+def plain(hidden: Projection, f: Activation) -> Cell:
+    return lambda x, state: [f(x + hidden(state[0]))]
 
 
-def gru(hidden: Weights, order: str, activations: Sequence[Activation], resets_late: bool) -> Cell:
+def gru(
+    hidden: Projection, order: str, activations: Sequence[Activation], resets_late: bool
+) -> Cell:
     """`order` has r for the reset gate, z for the update gate and n for the candidate."""
     f, g = activations
 
     def cell(x: Tensor, state: Sequence[Tensor]) -> list[Tensor]:
         (h,) = state
-        now, past = gates(x, order), gates(linear(h, *hidden), order)
+        now, past = gates(x, order), gates(hidden(h), order)
         reset, update = f(now["r"] + past["r"]), f(now["z"] + past["z"])
-        recalled = (
-            reset * past["n"] if resets_late else gates(linear(reset * h, *hidden), order)["n"]
-        )
+        recalled = reset * past["n"] if resets_late else gates(hidden(reset * h), order)["n"]
         return [(1 - update) * g(now["n"] + recalled) + update * h]
 
     return cell
 
 
 def lstm(
-    hidden: Weights,
+    hidden: Projection,
     order: str,
     activations: Sequence[Activation],
     peepholes: dict[str, Tensor] | None = None,
-    projection: Tensor | None = None,
+    narrowing: Tensor | None = None,
     couples_gates: bool = False,
 ) -> Cell:
     """`order` has i, f and o for the input, forget and output gates, and c for the candidate."""
     f, g, h = activations
 
     def cell(x: Tensor, state: Sequence[Tensor]) -> list[Tensor]:
-        sums = gates(x + linear(state[0], *hidden), order)
+        sums = gates(x + hidden(state[0]), order)
 
         def gate(name: str, memory: Tensor) -> Tensor:
             return f(sums[name] if peepholes is None else sums[name] + peepholes[name] * memory)
@@ -87,6 +84,6 @@ def lstm(
         keep = 1 - admit if couples_gates else gate("f", state[1])
         memory = keep * state[1] + admit * g(sums["c"])
         output = gate("o", memory) * h(memory)
-        return [output if projection is None else linear(output, projection), memory]
+        return [output if narrowing is None else linear(output, narrowing), memory]
 
     return cell

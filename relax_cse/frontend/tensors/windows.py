@@ -181,14 +181,14 @@ def max_pool(x: Tensor, windows: Sequence[Window]) -> Tensor:
     rank, lowest = len(windows), reductions.lowest(x.dtype)
     counts, widths = _extent(x, windows)
     is_static = all(type(each.size) is int for each in windows)
-    if not (x.is_float and is_static and x.ndim == rank + 2) or 0 in [*x.shape, *counts]:
+    if not (is_static and x.ndim == rank + 2) or 0 in [*x.shape, *counts]:
         return reductions.amax(unfold(x, windows, lowest), range(-rank, 0))
 
     def element(at: Any, data: Any) -> Any:
         taps = [te.reduce_axis((0, each.size), f"k{axis}") for axis, each in enumerate(windows)]
         places = zip(windows, at[1:-1], taps, strict=True)
         value = data(at[0], *(i * w.stride + k * w.dilation for w, i, k in places), at[-1])
-        return reductions.extreme_reducer(1)(value, axis=taps)
+        return (reductions.extreme_reducer(1) if x.is_float else te.max)(value, axis=taps)
 
     # The channels come last, as in the convolutions around it, so a build drops both transposes.
     padded = permute(pad(x, widths, lowest), [0, *range(2, rank + 2), 1])

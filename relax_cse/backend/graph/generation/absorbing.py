@@ -33,7 +33,7 @@ from relax_cse.sizes.arithmetic import equal
 _LAYOUTS = {PERMUTE, *RESHAPES}
 _KERNEL, _VIEW = "relax.call_tir", "relax.memory.view"
 _MAX_DEPTH = 12  # of elementwise ops before a kernel
-_MAX_EPILOGUE = 24
+_MAX_EPILOGUE = 32  # a quantised residual block has 27
 
 
 def read(

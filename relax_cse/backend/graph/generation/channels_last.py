@@ -6,6 +6,7 @@ import numpy as np
 from tvm import relax
 
 from relax_cse.backend.graph.generation.writers import is_convolution
+from relax_cse.backend.targets import Registers
 from relax_cse.ir.ffi import handle, op_name
 from relax_cse.rewrite.graph import RuleGraph
 from relax_cse.rewrite.rule import Rule, rule
@@ -26,7 +27,7 @@ from relax_cse.rules.terms import (
 from relax_cse.sizes.arithmetic import are_ones
 
 
-def rules() -> list[Rule]:
+def rules(registers: Registers) -> list[Rule]:
     derived: dict[int, tuple[Any, bool]] = {}  # by handle: whether it stems from a convolution
 
     def stems(graph: RuleGraph, expr: Any, depth: int = 8) -> bool:
@@ -91,25 +92,24 @@ def rules() -> list[Rule]:
             [*map(left.index, sorted(left))],
         )
 
+    @rule(*CONVOLUTIONS)
+    def convolve_channels_last(call: Any, graph: RuleGraph) -> Any:
+        """conv(x, w) = to_first(conv(to_last(x), w))"""
+        attrs, (x, w) = call.attrs, call.args
+        names = "DHW"[5 - len(graph.shape(call)) :]
+        image, kernel = f"N{names}C", f"{names}IO"
+        if (
+            attrs.out_layout == image
+            or graph.analysis.effects.has_writes(graph.site)
+            or not is_convolution(graph, call, registers)
+        ):
+            return None
+        x = permuted(x, [*map(attrs.data_layout.index, image)])
+        w = permuted(w, [*map(attrs.kernel_layout.index, kernel)])
+        new = with_operands(call, x, w, data_layout=image, kernel_layout=kernel, out_layout=image)
+        return permuted(new, [*map(image.index, attrs.out_layout)])
+
     return [convolve_channels_last, join_permutes, keep_channels_last]
-
-
-@rule(*CONVOLUTIONS)
-def convolve_channels_last(call: Any, graph: RuleGraph) -> Any:
-    """conv(x, w) = to_first(conv(to_last(x), w))"""
-    attrs, (x, w) = call.attrs, call.args
-    names = "DHW"[5 - len(graph.shape(call)) :]
-    image, kernel = f"N{names}C", f"{names}IO"
-    if (
-        attrs.out_layout == image
-        or graph.analysis.effects.has_writes(graph.site)
-        or not is_convolution(graph, call)
-    ):
-        return None
-    x = permuted(x, [*map(attrs.data_layout.index, image)])
-    w = permuted(w, [*map(attrs.kernel_layout.index, kernel)])
-    new = with_operands(call, x, w, data_layout=image, kernel_layout=kernel, out_layout=image)
-    return permuted(new, [*map(image.index, attrs.out_layout)])
 
 
 def _first(rank: int) -> list[int]:

@@ -7,10 +7,13 @@ from tvm import relax
 
 from relax_cse.backend.kernels.tile import integers_in_word
 from relax_cse.backend.targets import Registers
+from relax_cse.ir.ffi import op_name
 from relax_cse.rewrite.graph import RuleGraph
 from relax_cse.rewrite.rule import Rule, rule
 from relax_cse.rules.algebra import SUBTRACT
-from relax_cse.rules.terms import const, has_shape_of, scalar, with_operands
+from relax_cse.rules.layout import PERMUTE, RESHAPES
+from relax_cse.rules.sinking import CONVOLUTIONS
+from relax_cse.rules.terms import const, has_shape_of, order, scalar, with_operands
 from relax_cse.rules.weights import MATMUL
 from relax_cse.sizes.arithmetic import are_ones
 
@@ -48,28 +51,119 @@ def rules(registers: Registers) -> list[Rule]:
         left, weights = _bytes(graph, call.args[0]), _weights(graph, call.args[1])
         if left is None or weights is None or not _suits(weights.shape, graph.shape(call)):
             return None
+        if np.ptp(weights, 0).max() > 255:
+            return None
         (a, y), (left_dtype, right_dtype) = left, _DTYPES[integers_in_word(registers)]
-        z = np.maximum(weights.max(0) - 127, 0) + np.minimum(weights.min(0) + 128, 0)
         if y is not None and not are_ones(graph.shape(y)[-1:]):
             return None
-        if graph.dtype(a) == "int8":
-            a = relax.op.astype(relax.op.astype(a, "int32") + const(128, "int32"), "uint8")
-            y = const(128, "int32") if y is None else y + const(128, "int32")
+        a, y = _unsigned(graph, a, y)
+        z = _excess(weights, (0,))
         b = const(weights - z, right_dtype)
         result = with_operands(call, _cast(a, "uint8", left_dtype), b, out_dtype="int32")
         if z.any():
             result += relax.op.sum(relax.op.astype(a, "int32"), -1, True) * const(z, "int32")
         return result if y is None else result - y * const(weights.sum(0), "int32")
 
-    return [widen_matmul, multiply_out, *[multiply_bytes] * bool(registers.dot_product)]
+    @rule(*CONVOLUTIONS)
+    def convolve_bytes(call: Any, graph: RuleGraph) -> Any:
+        """As `multiply_bytes`, with the image padded by y and to whole words of channels"""
+        is_usual = call.attrs.data_layout[:2] == "NC" and call.attrs.kernel_layout[:2] == "OI"
+        if graph.dtype(call) != "int32" or is_for_dot_products(graph, call, registers):
+            return None
+        left, weights = _bytes(graph, call.args[0]), _weights(graph, call.args[1])
+        if left is None or weights is None or not is_usual or call.attrs.out_layout[:2] != "NC":
+            return None
+        if left[1] is not None and not _is_one_byte(graph, left[1], graph.dtype(left[0])):
+            return None
+        within = tuple(range(1, weights.ndim))
+        if call.attrs.groups != 1:  # too few terms to fill a word, but so few are exact as floats
+            if np.abs(weights).sum(within).max() * 255 >= 1 << 24:
+                return None
+            wide = relax.op.astype(call.args[0], "float32"), const(weights, "float32")
+            return relax.op.astype(with_operands(call, *wide, out_dtype="float32"), "int32")
+        if weights[0].size > _DEEPEST // 2 or np.ptp(weights, within).max() > 255:
+            return None
+        left_dtype, right_dtype = _DTYPES[integers_in_word(registers)]
+        a, y = _unsigned(graph, *left)
+        extra = [(0, 0), (0, -weights.shape[1] % 4), *[(0, 0)] * (weights.ndim - 2)]
+        a, padding = _padded(a, y, call, extra)
+
+        def convolved(kernel: Any) -> Any:
+            operands = _cast(a, "uint8", left_dtype), const(np.pad(kernel, extra), right_dtype)
+            return with_operands(call, *operands, padding=padding, out_dtype="int32")
+
+        def by_channel(values: Any) -> Any:
+            return const(values.reshape(-1, *[1] * (weights.ndim - 2)), "int32")
+
+        z = _excess(weights, within)
+        result = convolved(weights - z)
+        if z.any():
+            result += convolved(np.ones_like(weights[:1])) * by_channel(z)
+        return result if y is None else result - y * by_channel(weights.sum(within))
+
+    for_bytes = [multiply_bytes, convolve_bytes] if registers.dot_product else []
+    return [widen_matmul, multiply_out, *for_bytes]
 
 
 def is_for_dot_products(graph: RuleGraph, call: Any, registers: Registers) -> bool:
     dtypes = tuple(map(graph.dtype, (*call.args, call)))
     if not registers.dot_product or dtypes != (*_DTYPES[integers_in_word(registers)], "int32"):
         return False
-    weights = graph.constant(call.args[1])
-    return weights is not None and _suits(weights.shape, graph.shape(call))
+    if op_name(call) == MATMUL:
+        weights = graph.constant(call.args[1])
+        return weights is not None and _suits(weights.shape, graph.shape(call))
+    turned = graph.producer(call.args[1], PERMUTE)
+    weights = graph.constant(call.args[1] if turned is None else turned.args[0])
+    if weights is None or call.attrs.groups != 1 or not call.attrs.kernel_layout.isupper():
+        return False
+    inputs, outputs = (graph.shape(call.args[1])[call.attrs.kernel_layout.index(n)] for n in "IO")
+    return inputs % 4 == 0 and _suits((weights.size // max(outputs, 1), outputs), graph.shape(call))
+
+
+def _unsigned(graph: RuleGraph, a: Any, zero: Any) -> tuple[Any, Any]:
+    """`a - zero`, with `a` as uint8, and None for a zero point of 0."""
+    if graph.dtype(a) == "int8":
+        a = relax.op.astype(relax.op.astype(a, "int32") + const(128, "int32"), "uint8")
+        shift = 128
+    else:
+        shift = 0
+    known = 0 if zero is None else scalar(graph, zero)
+    if known is not None:
+        return a, const(known + shift, "int32") if known + shift else None
+    return a, zero + const(shift, "int32") if shift else zero
+
+
+def _excess(weights: Any, axes: tuple[int, ...]) -> Any:
+    """For each output, what to take from its weights so that they fit int8."""
+    high, low = weights.max(axes, keepdims=True), weights.min(axes, keepdims=True)
+    return np.maximum(high - 127, 0) + np.minimum(low + 128, 0)
+
+
+def _is_one_byte(graph: RuleGraph, zero: Any, dtype: str) -> bool:
+    """Whether it is one number that `dtype` holds, so that an image can be padded with it."""
+    if (known := scalar(graph, zero)) is not None:
+        return bool(np.iinfo(dtype).min <= known <= np.iinfo(dtype).max)
+    while (reshape := graph.producer(zero, *RESHAPES)) is not None:
+        zero = reshape.args[0]
+    found = _bytes(graph, zero, is_centred=False)
+    return found is not None and graph.dtype(found[0]) == dtype and are_ones(graph.shape(zero))
+
+
+def _padded(
+    image: Any, zero: Any, call: Any, extra: list[tuple[int, int]]
+) -> tuple[Any, list[int]]:
+    """The image, and the padding that is left to the convolution, which pads with 0."""
+    padding, rank = [*map(int, call.attrs.padding)], len(extra) - 2
+    if zero is not None and any(padding):
+        extra = [*extra[:2], *zip(padding[:rank], padding[rank:], strict=True)]
+        padding = [0] * len(padding)
+    if not any(widths := [width for pair in extra for width in pair]):
+        return image, padding
+    if zero is None:
+        return relax.op.nn.pad(image, widths), padding
+    # Both steps wrap round, and so leave the image as it was.
+    filler = relax.op.astype(zero, "uint8")
+    return relax.op.nn.pad(image - filler, widths) + filler, padding
 
 
 def _suits(weights: tuple[int, ...], result: list[Any]) -> bool:
@@ -93,14 +187,20 @@ def _bytes(graph: RuleGraph, expr: Any, is_centred: bool = True) -> tuple[Any, A
 
 
 def _weights(graph: RuleGraph, expr: Any) -> Any:
-    """A constant in which no column spans more than a byte does."""
-    stored, zero = _bytes(graph, expr) or (expr, None)
-    zero = None if zero is None else (_bytes(graph, zero, False) or [zero])[0]
-    values, zeros = graph.constant(stored), 0 if zero is None else graph.constant(zero)
-    if values is None or zeros is None or values.dtype.kind not in "iu" or not values.size:
+    """Its values, if they are integers that follow from constants. Folding would widen them."""
+    if (known := graph.constant(expr)) is not None:
+        return known.astype("int64") if known.dtype.kind in "iu" and known.size else None
+    call = graph.producer(expr, "relax.astype", SUBTRACT, PERMUTE, *RESHAPES)
+    if call is None or (first := _weights(graph, call.args[0])) is None:
         return None
-    values = values.astype("int64") - zeros
-    return values if values.ndim == 2 and np.ptp(values, 0).max() <= 255 else None
+    if op_name(call) == PERMUTE:
+        return first.transpose(order(graph, call))
+    if op_name(call) in RESHAPES:
+        return first.reshape(graph.shape(call))
+    second = _weights(graph, call.args[1]) if op_name(call) == SUBTRACT else 0
+    if second is None or graph.dtype(call) != "int32":
+        return None
+    return (first - second).astype("int32").astype("int64")
 
 
 def _cast(expr: Any, old: str, new: str) -> Any:

@@ -15,6 +15,7 @@ from relax_cse.backend.kernels import attention, convolution, matmul, rows, thin
 from relax_cse.backend.kernels.convolution import Window
 from relax_cse.backend.kernels.operands import Apply, Strided, mapped, product
 from relax_cse.backend.kernels.tile import integers_in_word
+from relax_cse.backend.targets import Registers
 from relax_cse.rewrite.graph import NoMatch, RuleGraph
 from relax_cse.rules import attention as patterns
 from relax_cse.rules.normalisation import ADD, DIVIDE, MULTIPLY
@@ -85,19 +86,22 @@ def _is_long(length: Size) -> bool:
     return type(length) is int and length > _LONGEST
 
 
-def is_convolution(graph: RuleGraph, call: Any) -> bool:
+def is_convolution(graph: RuleGraph, call: Any, registers: Registers) -> bool:
     """Whether a kernel can be generated for it, once its channels come last."""
     attrs, shapes = call.attrs, graph.shape(call.args[1])
     layouts = str(attrs.data_layout) + str(attrs.kernel_layout) + str(attrs.out_layout)
     is_static = {*map(type, shapes)} == {int} and not _is_long(math.prod(shapes) // max(shapes))
-    return layouts.isupper() and is_static and all(is_plain(x.ty) for x in (call, *call.args))
+    dtype = None if products.is_for_dot_products(graph, call, registers) else "float32"
+    return (
+        layouts.isupper() and is_static and all(is_plain(x.ty, dtype) for x in (call, *call.args))
+    )
 
 
 def _convolution(site: Site) -> str:
     graph, code, attrs, (x, w) = site.graph, site.code, site.call.attrs, site.call.args
     rank = len(site.shape) - 2
     names = "DHW"[3 - rank :]
-    if not is_convolution(graph, site.call) or attrs.out_layout != f"N{names}C":
+    if not is_convolution(graph, site.call, code.registers) or attrs.out_layout != f"N{names}C":
         raise NoMatch
     turns = (
         [attrs.data_layout.index(n) for n in f"N{names}C"],
@@ -113,6 +117,8 @@ def _convolution(site: Site) -> str:
     windows = [*map(Window, lengths, site.shape[1:-1], taps, *moves)]
     if min(padding) < 0:
         raise NoMatch
+    if site.dtypes[-1] == "int32":
+        return _integer_convolution(site, windows, weights, inputs)
     if inputs == 1 and groups == outputs > 1 and rank <= 2:
         windows = [Window(1, 1, 1), *windows][-2:]
         image = image.reshaped([images, *(each.length for each in windows), groups])
@@ -138,12 +144,34 @@ def _convolution(site: Site) -> str:
             winograd.convolution(code, images, windows, (inputs, outputs), image, both, output)
             return "Winograd convolution"
     left: Any = convolution.windows_of(image, windows, inputs)
-    if all(each[2:] == (1, 1, 1, 0, 0) for each in windows) and equal(image.stride(-1), 1):
+    if all(map(_is_pointwise, windows)) and equal(image.stride(-1), 1):
         left = matmul.rows_of(image.reshaped([groups, count, inputs]), inputs)
     right = weights.reshaped([sizes.depth, groups, sizes.columns]).permuted([1, 0, 2])
     output = site.output([count, groups, sizes.columns]).mapped(lambda y: y.permuted([1, 0, 2]))
     matmul.matmul(code, sizes, left, site.weights(right, sizes), output)
     return "convolution"
+
+
+def _integer_convolution(site: Site, windows: list[Window], weights: Strided, inputs: int) -> str:
+    """In the form that `products` gives it. A word of the image holds several channels."""
+    x, each = site.call.args[0], integers_in_word(site.code.registers)
+    if site.call.attrs.data_layout != site.call.attrs.out_layout:
+        raise NoMatch
+    *pixels, _ = site.graph.shape(x)
+    taps, columns = math.prod(window.taps for window in windows), site.shape[-1]
+    sizes = matmul.Sizes(1, product(site.shape[:-1]), taps * inputs // each, columns)
+    words = replace(Strided.of(x, [1, *pixels, inputs // each]), dtype="int32")
+    left: Any = convolution.windows_of(words, windows, inputs // each, "int32")
+    if all(map(_is_pointwise, windows)):
+        left = words.reshaped([1, sizes.rows, sizes.depth])
+    right = site.weights(weights.reshaped([1, taps * inputs, columns]), sizes)
+    matmul.matmul(site.code, sizes, left, right, site.output([1, sizes.rows, columns]))
+    site.code.flops *= each
+    return "integer convolution"
+
+
+def _is_pointwise(window: Window) -> bool:
+    return window[2:] == (1, 1, 1, 0, 0)
 
 
 def attend(site: Site) -> str:

@@ -21,8 +21,10 @@ from relax_cse.ir.ffi import collect, handle, op_name
 _EMULATED = re.compile(r"bfloat16|float[468]_")
 # TVM's analyser writes each variable out in full, so a chain of functions takes exponential time.
 # These are roughly the copies that it then makes of an argument.
-_COPIES = {"nearbyint": 5, "pow": 3, "sin": 2800, "cos": 2800, "erf": 130}
+_COPIES = {"nearbyint": 2, "pow": 3, "sin": 2800, "cos": 2800, "erf": 130}
 _COPIES |= dict.fromkeys(["exp", "sigmoid", "tanh"], 60)
+_COMPARISONS = tirx.LT, tirx.LE, tirx.GT, tirx.GE, tirx.EQ, tirx.NE
+_COPIES_BY_COMPARISON = 12  # for each proof that it tries, it simplifies both sides again
 MAX_COPIES = 50_000
 
 
@@ -43,14 +45,17 @@ def expanded(part: Any) -> Any:
 def copies(part: Any) -> int:
     """The most that expanding it makes of any leaf."""
     known: dict[int, int] = {}
-    calls = [each for each in collect(part, tvm.ir.Call) if _copies_by(each) > 1]
+    kinds = tvm.ir.Call, *_COMPARISONS
+    calls = [each for each in collect(part, *kinds) if _copies_by(each) > 1]
     for call in reversed(calls):  # inner ones first
-        inner = (known.get(handle(each), 1) for each in collect(call.args, tvm.ir.Call))
+        inner = (known.get(handle(each), 1) for each in collect(call, *kinds))
         known[handle(call)] = _copies_by(call) * max(inner, default=1)
     return max(known.values(), default=1)
 
 
 def _copies_by(call: Any) -> int:
+    if isinstance(call, _COMPARISONS):
+        return _COPIES_BY_COMPARISON
     return _COPIES.get((op_name(call) or "").removeprefix("tirx."), 1)
 
 
@@ -173,10 +178,8 @@ def _sine(x: Any, phase: float = 0.0) -> Any:
 
 
 def _round(x: Any) -> Any:
-    """Exactly, with ties to even. TVM makes no vector of its own."""
-    whole = opaque(tirx.abs(x) + 2.0**23, 1) - 2.0**23
-    bits = tirx.reinterpret("int32", whole) | tirx.reinterpret("int32", x) >> 31 << 31
-    return tirx.Select(tirx.abs(x) < 2.0**23, tirx.reinterpret("float32", bits), x)
+    """With ties to even. TVM makes no vector of its own op."""
+    return tirx.call_llvm_pure_intrin("float32", "llvm.rint", x)
 
 
 def _odd(x: Any, limit: float, near: Sequence[float], far: Any) -> Any:

@@ -2,11 +2,14 @@
 
 from relax_cse.frontend.onnx.ops import (  # noqa: F401
     arithmetic,
+    attention,
+    blocks,
     control,
     indexing,
     layers,
     layout,
     microsoft,
+    qlinear,
     quantisation,
     recurrent,
     resize,

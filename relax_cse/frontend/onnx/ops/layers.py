@@ -36,15 +36,15 @@ def _einsum(*operands: Tensor, equation: str) -> Tensor:
 
 
 @converts("Gemm")
-def _gemm(
+def gemm(
     a: Tensor,
     b: Tensor,
     c: Tensor | None = None,
     *,
-    alpha: float,
-    beta: float,
-    transA: int,
-    transB: int,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
 ) -> Tensor:
     def scaled(x: Tensor, factor: float) -> Tensor:
         return x if factor == 1 else (x if x.is_float else x.astype("float64")) * factor
@@ -154,7 +154,7 @@ def _lrn(x: Tensor, *, alpha: float, beta: float, bias: float, size: int) -> Ten
 
 @converts("SimplifiedLayerNormalization")
 @widened
-def _simplified_layer_norm(
+def rms_norm(
     x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Tensor:
     """ONNX Runtime's name for RMSNormalization, which it writes into the standard domain."""
@@ -183,6 +183,7 @@ def _dft(
 def _stft(
     signal: Tensor, step: Tensor, window: Any = None, length: Any = None, *, onesided: int
 ) -> Tensor:
+    signal = layout.unsqueeze(signal, 2) if signal.ndim == 2 else signal  # as ONNX Runtime allows
     count = window.shape[0] if length is None else values.integer(length, is_natural=True)
     hop = values.integer(step, is_natural=True)
     starts = layout.iota(sizes.maximum((signal.shape[1] - count) // hop + 1, 0)) * hop

@@ -1,12 +1,90 @@
-"""The fused ops that ONNX Runtime's optimiser writes for transformers."""
+"""The fused ops that ONNX Runtime's optimisers write, other than attention."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from relax_cse.frontend.onnx.ops.layers import gemm, rms_norm
+from relax_cse.frontend.onnx.ops.quantisation import dequantize
+from relax_cse.frontend.onnx.ops.windows import conv
 from relax_cse.frontend.onnx.registry import MICROSOFT, Node, converts
 from relax_cse.frontend.tensors import indexing, layers, layout, reductions
-from relax_cse.frontend.tensors.arithmetic import where
+from relax_cse.frontend.tensors.arithmetic import (
+    clip,
+    expm1,
+    maximum,
+    rsqrt,
+    sigmoid,
+    softplus,
+    softsign,
+    tanh,
+    where,
+)
 from relax_cse.frontend.tensors.tensor import Tensor, equal
-from relax_cse.support.errors import Refusal
+
+# Of FusedConv and FusedGemm. Each takes the op's two parameters, whether it needs them or not.
+_ACTIVATIONS: dict[str, Callable[[Tensor, float, float], Tensor]] = {
+    "": lambda x, *_: x,
+    "Clip": clip,
+    "Elu": lambda x, alpha, _: where(x < 0, expm1(x) * alpha, x),
+    "HardSigmoid": lambda x, alpha, beta: clip(x * alpha + beta, 0, 1),
+    "HardSwish": lambda x, *_: x * clip(x / 6 + 0.5, 0, 1),
+    "LeakyRelu": lambda x, alpha, _: where(x < 0, x * alpha, x),
+    "Relu": lambda x, *_: maximum(x, 0),
+    "Selu": lambda x, alpha, gamma: where(x > 0, x, expm1(x) * alpha) * gamma,
+    "Sigmoid": lambda x, *_: sigmoid(x),
+    "Softplus": lambda x, *_: softplus(x),
+    "Softsign": lambda x, *_: softsign(x),
+    "Tanh": lambda x, *_: tanh(x),
+    "ThresholdedRelu": lambda x, alpha, _: where(x > alpha, x, 0),
+}
+
+
+@converts("FusedConv", MICROSOFT)
+def _fused_conv(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    *,
+    activation: str = "",
+    activation_params: Sequence[float] = (),
+    **how: Any,
+) -> Tensor:
+    alpha, beta, *_ = *activation_params, 0, 0
+    result = layers.affine(conv(x, weight, bias, **how), None, residual)
+    return layers.option("activation", activation, _ACTIVATIONS)(result, alpha, beta)  # type: ignore[no-any-return]
+
+
+@converts("FusedGemm", MICROSOFT)
+def _fused_gemm(
+    *operands: Tensor,
+    activation: str = "",
+    activation_alpha: float = 0,
+    activation_beta: float = 0,
+    activation_gamma: float | None = None,
+    **how: Any,
+) -> Tensor:
+    second = activation_beta if activation_gamma is None else activation_gamma
+    function = layers.option("activation", activation, _ACTIVATIONS)
+    return function(gemm(*operands, **how), activation_alpha, second)  # type: ignore[no-any-return]
+
+
+@converts("FusedMatMul TransposeMatMul", MICROSOFT)
+def _fused_matmul(
+    a: Tensor, b: Tensor, *, transBatchA: int = 0, transBatchB: int = 0, **how: Any
+) -> Tensor:
+    a = layout.move_axis(a, 0, -2) if transBatchA else a
+    return gemm(a, layout.move_axis(b, 0, -2) if transBatchB else b, **how)
+
+
+@converts("QuickGelu", MICROSOFT)
+def _quick_gelu(x: Tensor, *, alpha: float = 1.702) -> Tensor:
+    return x * sigmoid(x if alpha == 1 else x * alpha)
+
+
+@converts("ScaledSiLU", MICROSOFT)
+def _scaled_silu(x: Tensor, scale: Tensor | None = None, *, alpha: float = 1.0) -> Tensor:
+    return _quick_gelu(x * (alpha if scale is None else scale.astype(x.dtype)), alpha=1)
 
 
 @converts("BiasGelu", MICROSOFT)
@@ -37,6 +115,25 @@ def _skip_layer_norm(
     return result, *layers.moments(whole.astype("float32"), [-1], epsilon), whole
 
 
+@converts("SkipSimplifiedLayerNormalization", MICROSOFT)
+def _skip_rms_norm(
+    x: Tensor,
+    skip: Tensor,
+    gamma: Tensor,
+    bias: Tensor | None = None,
+    *,
+    node: Node,
+    epsilon: float = 1e-12,
+) -> tuple[Tensor, ...]:
+    whole = layers.affine(x + layout.broadcast_to(skip, x.shape), None, bias)
+    result = rms_norm(whole, gamma, epsilon=epsilon)
+    if node.outputs == 1:
+        return (result,)
+    exact = whole.astype("float32")
+    inverse = rsqrt(reductions.mean(exact * exact, [-1], True) + epsilon)
+    return result, layout.full(inverse.shape, 0, "float32"), inverse, whole
+
+
 @converts("EmbedLayerNormalization", MICROSOFT)
 def _embed_layer_norm(
     tokens: Tensor,
@@ -50,47 +147,35 @@ def _embed_layer_norm(
     positions: Tensor | None = None,
     *,
     epsilon: float = 1e-12,
+    mask_index_type: int = 1,  # which its CPU kernel does not read
 ) -> tuple[Tensor, ...]:
     positions = layout.iota(tokens.shape[1]) if positions is None else positions
     whole = indexing.take(token_table, tokens, 0, from_end=False)
     whole += indexing.take(position_table, positions, 0, from_end=False)
     if segments is not None:
         whole += indexing.take(segment_table, segments, 0, from_end=False)
-    ones = layout.full(tokens.shape, 0, "int32") if mask is None else equal(mask, 1).astype("int32")
-    return layers.layer_norm(whole, -1, gamma, beta, epsilon), reductions.total(ones, [1]), whole
+    return layers.layer_norm(whole, -1, gamma, beta, epsilon), _ones_in(mask, tokens), whole
 
 
-@converts("Attention", MICROSOFT)
-def _attention(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    mask: Tensor | None = None,
-    past: Tensor | None = None,
-    score_bias: Tensor | None = None,
-    *,
-    num_heads: int,
-    unidirectional: int = 0,
-    qkv_hidden_sizes: Any = None,
-    mask_filter_value: float = -10000.0,
-    scale: float = 0.0,
-) -> Tensor:
-    if past is not None or unidirectional:
-        raise Refusal("neither its input past nor unidirectional=1 is supported")
-    batch, length, _ = x.shape
-    projected = layers.affine(layers.matmul(x, weight), None, bias)
-    q, k, v = (
-        layout.permute(layout.reshape(each, [batch, length, num_heads, -1]), [0, 2, 1, 3])
-        for each in layout.split(projected, qkv_hidden_sizes or [weight.shape[1] // 3] * 3, 2)
+@converts("QEmbedLayerNormalization", MICROSOFT)
+def _quantised_embed_layer_norm(
+    tokens: Tensor, segments: Tensor | None, *given: Any, epsilon: float = 1e-12
+) -> tuple[Tensor, ...]:
+    """`given` has three tables, gamma and beta, then the mask, five scales and five zero points."""
+    stored, mask, scales, zeros = given[:5], given[5], given[6:11], given[11:]
+    *tables, gamma, beta = zip(stored, scales, zeros, strict=True)
+    indices = tokens, layout.iota(tokens.shape[1]), segments
+    first, *others = (
+        dequantize(indexing.take(table, index, 0, from_end=False), scale, zero)
+        for index, (table, scale, zero) in zip(indices, tables, strict=True)
+        if index is not None
     )
-    scores = layers.matmul(q, layout.move_axis(k, 2, 3)) * (scale or int(q.shape[3]) ** -0.5)
-    if mask is not None:
-        if mask.shape == (batch,):
-            mask = layout.iota(length) < layout.unsqueeze(mask.astype("int64"), 1)
-        if mask.ndim not in (2, 3):
-            raise Refusal(f"a mask of shape {[*mask.shape]} is not supported")
-        is_seen = layout.unsqueeze(mask.astype("int32") > 0, *range(1, 5 - mask.ndim))
-        scores = where(is_seen, scores, scores + mask_filter_value)
-    weights = layers.softmax(layers.affine(scores, None, score_bias), -1)
-    heads = layout.permute(layers.matmul(weights, v), [0, 2, 1, 3])
-    return layout.reshape(heads, [batch, length, num_heads * v.shape[3]])
+    normal = layers.layer_norm(
+        sum(others, first), -1, dequantize(*gamma), dequantize(*beta), epsilon
+    )
+    return normal, _ones_in(mask, tokens)
+
+
+def _ones_in(mask: Tensor | None, tokens: Tensor) -> Tensor:
+    ones = layout.full(tokens.shape, 0, "int32") if mask is None else equal(mask, 1).astype("int32")
+    return reductions.total(ones, [1])

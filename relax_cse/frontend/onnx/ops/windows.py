@@ -66,7 +66,7 @@ def conv(
     weight: Tensor,
     bias: Tensor | None = None,
     *,
-    group: int,
+    group: int = 1,
     kernel_shape: Numbers = None,
     **how: Any,
 ) -> Tensor:
@@ -104,7 +104,7 @@ def _conv_transpose(
 
 
 @converts("AveragePool")
-def _average_pool(x: Tensor, *, count_include_pad: int = 0, **how: Any) -> Tensor:
+def average_pool(x: Tensor, *, count_include_pad: int = 0, **how: Any) -> Tensor:
     found = sliding(x, **how)
     if count_include_pad and any(each.rounds_up and each.dilation > 1 for each in found):
         raise Refusal(
@@ -117,6 +117,10 @@ def _average_pool(x: Tensor, *, count_include_pad: int = 0, **how: Any) -> Tenso
 @widened
 def _lp_pool(x: Tensor, /, *, p: float, **how: Any) -> Tensor:
     return power(windows.window_sum(power(absolute(x), p), sliding(x, **how)), 1 / p)
+
+
+def max_pool(x: Tensor, **how: Any) -> Tensor:
+    return windows.max_pool(x, sliding(x, **how))
 
 
 @converts("MaxPool")

@@ -8,7 +8,7 @@ from typing import Any
 from relax_cse.frontend.tensors import layers, layout, recurrent, reductions
 from relax_cse.frontend.tensors.arithmetic import maximum, rsqrt, sigmoid, tanh, where, wide
 from relax_cse.frontend.tensors.layers import linear, matmul
-from relax_cse.frontend.tensors.recurrent import Cell, Weights
+from relax_cse.frontend.tensors.recurrent import Cell
 from relax_cse.frontend.tensors.tensor import Tensor, equal
 from relax_cse.frontend.torch.registry import cast, converts
 from relax_cse.support.errors import Refusal
@@ -120,7 +120,7 @@ def _batch_norm(
 
 
 def _recurrent(
-    cell: Callable[[Weights, Any], Cell],
+    cell: Callable[[recurrent.Projection, Any], Cell],
     x: Tensor,
     initial: Any,
     weights: Sequence[Tensor],
@@ -145,7 +145,7 @@ def _recurrent(
             index = len(states)
             first, second, *rest = weights[index * each :][:each]
             early, late, *projection = rest if has_biases else (None, None, *rest)
-            step = cell(Weights(second, late), projection[0] if projection else None)
+            step = cell(recurrent.projection(second, late), projection[0] if projection else None)
             state = [layout.row(part, index) for part in initial]
             output, last = recurrent.run(step, linear(x, first, early), state, backwards)
             outputs.append(output)
@@ -155,7 +155,7 @@ def _recurrent(
     return layout.move_axis(x, 0, int(batch_first)), *lasts
 
 
-_CELLS: dict[str, Callable[[Weights, Any], Cell]] = {
+_CELLS: dict[str, Callable[[recurrent.Projection, Any], Cell]] = {
     "rnn_tanh": lambda hidden, _: recurrent.plain(hidden, tanh),
     "rnn_relu": lambda hidden, _: recurrent.plain(hidden, lambda x: maximum(x, 0)),
     "gru": lambda hidden, _: recurrent.gru(hidden, "rzn", [sigmoid, tanh], resets_late=True),
