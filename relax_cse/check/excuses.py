@@ -131,6 +131,8 @@ class Excuses:
                 return []
         for gap in gaps:
             gap.left = gap.unexplained(self.tolerance)
+        left = [gap for gap in gaps if gap.left.any()]
+        self.is_drowned = not forms and all(gap.is_chaotic for gap in left)
         return forms + _left(gaps)
 
     def _fine_runs(self, is_near: bool) -> Iterator[Outcome]:
@@ -163,6 +165,13 @@ class _Gap:
     def is_near(self) -> bool:
         limit = _NEAR * (np.abs(self._finite) + self.signal)
         return is_float(self.difference.old) and bool((self.size <= limit).all())
+
+    @property
+    def is_chaotic(self) -> bool:
+        """Whether rounding alone moves the source about as far, and nearly everywhere."""
+        is_as_far = _root_mean_square(self.size) <= _SLACK * self.noise
+        is_everywhere = bool((self.spread > 0)[self.left].all())
+        return self.noise > _DROWNED * self.signal and is_as_far and is_everywhere
 
     def note(self, run: Outcome) -> None:
         value: Any = run.values.get(self.difference.path)

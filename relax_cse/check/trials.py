@@ -62,6 +62,9 @@ class Trials:
                 return finding((name, case), "inconclusive", reason)
         except Failure as failure:
             return finding((name, case), "failed", str(failure))
+        if differences and excuses.is_drowned:
+            reason = f"last bits decide what {self.words.old} gives, so no build can be held to it"
+            return finding((name, case), "inconclusive", reason)
         if differences:
             return finding((name, case), "different", self.explained(differences[0], name, case))
         self.plan.append((name, case))

@@ -65,7 +65,12 @@ def rules(registers: Registers) -> list[Rule]:
         # On three axes a turn undoes itself, so the operands would take turns for ever.
         if rank == 3 and turned != [stems(graph, each) for each in args]:
             return None
-        new, first = [_channels_last(graph, each, rank) for each in args], _first(rank)
+        # The turns are undone here, so that no round is left without progress.
+        pairs, first = zip(args, turned, strict=True), _first(rank)
+        new = [
+            graph.producer(each).args[0] if is_undone else _channels_last(graph, each, rank)
+            for each, is_undone in pairs
+        ]
         if op == CONCAT:
             return permuted(
                 with_operands(
