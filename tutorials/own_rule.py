@@ -1,6 +1,6 @@
 """
-Writing a rule, testing it, and finding a wrong one
-===================================================
+Writing a rule, proving it, and refuting a wrong one
+====================================================
 
 A rule says what equals what. The engine decides where that may be used.
 """
@@ -8,22 +8,28 @@ A rule says what equals what. The engine decides where that may be used.
 # %%
 # A rule
 # ------
-# It is shown each call of ``relax.abs``, and returns an equal expression, or None.
+# The pattern is a function of its variables, and so is what it equals.
 
 import tvm
-from tvm import relax
+from tvm.relax import op
 from tvm.script import ir as I
 from tvm.script import relax as R
 
 import relax_cse
 
 
-@relax_cse.rule("relax.abs")
-def abs_of_negative(call, graph):
-    """abs(-x) = abs(x)"""
-    inner = graph.producer(call.args[0], "relax.negative")
-    return None if inner is None else relax.op.abs(inner.args[0])
+@relax_cse.rule(lambda x: op.abs(op.negative(x)))
+def abs_of_negative(x):
+    return op.abs(x)
 
+
+# %%
+# Is it true?
+# -----------
+# It is tried on instances of every dtype. With z3 installed, it is proved as well.
+
+print(verdict := relax_cse.check_rule(abs_of_negative))
+assert verdict.verdict == "equal"
 
 # %%
 # Its test
@@ -67,23 +73,28 @@ class Written:
         return b
 
 
-with relax_cse.record_decisions() as decisions:
-    tvm.ir.assert_structural_equal(apply(Written), Written)
-print(decisions[0])
-assert decisions[0].reason is relax_cse.Reason.OPERAND_WRITTEN
+tvm.ir.assert_structural_equal(apply(Written), Written)
+(decision,) = relax_cse.why_not(abs_of_negative, Written)
+print(decision)
+assert decision.reason is relax_cse.Reason.OPERAND_WRITTEN
 
 # %%
 # A wrong rule
 # ------------
-# The engine cannot know that an equation is false. ``bisect`` builds and runs the module after
-# more and fewer rewrites, until it has the one that changes a result.
+# ``check_rule`` gives the smallest program on which it fails.
 
 
-@relax_cse.rule("relax.sqrt")
-def root_of_square(call, graph):
-    """sqrt(x * x) = x"""
-    inner = graph.producer(call.args[0], "relax.square")
-    return None if inner is None else inner.args[0]
+@relax_cse.rule(lambda x: op.sqrt(op.square(x)))
+def root_of_square(x):
+    return x
+
+
+print(verdict := relax_cse.check_rule(root_of_square))
+assert verdict.verdict == "different"
+
+# %%
+# In a pipeline, ``bisect`` builds and runs the module after more and fewer rewrites, until it has
+# the one that changes a result.
 
 
 @I.ir_module
