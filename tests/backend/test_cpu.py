@@ -183,6 +183,12 @@ def test_a_chain_of_functions_does_not_explode(step, start, end):
     check(module(f"def main(a: {square}, b: {square}, c: {row}): {steps}; return x"))
 
 
+def test_a_chain_of_roundings_does_not_explode():
+    step = "R.astype(R.astype(R.clip(R.round(x * x * x), -99, 99), 'int32') - k, 'float32')"
+    steps = "; ".join([f"x = R.tanh({step})"] * 12)
+    check(module(f"def main(x: V, k: R.Tensor((), 'int32')): {steps}; return x"))
+
+
 def test_a_chain_of_squares_does_not_explode():
     steps = "; ".join(["x = R.sin(x * x)"] * 40)
     check(module(f"def main(x: V): {steps}; return x"))

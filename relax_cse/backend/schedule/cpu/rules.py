@@ -14,7 +14,7 @@ from relax_cse.backend.targets import Registers
 from relax_cse.ir.ffi import collect, handle, structural_equal
 
 # Inlining copies an expression for each use, so a chain of them could grow exponentially.
-_MAX_INLINED_NODES = 400
+_MAX_INLINED_NODES = 200  # in one stage, since TVM's simplifier is far from linear in them
 
 
 def schedule(
@@ -75,7 +75,8 @@ def _belongs_in(producer: Stage, consumer: Stage, has_tile: bool) -> bool:
     if producer.reduced or not isinstance(body, tirx.BufferStore) or tiles.factors(consumer):
         return False
     loads = consumer.loads_from(producer)
-    if len(loads) * len(collect(body.value, tvm.ir.Expr)) > _MAX_INLINED_NODES:
+    added = len(loads) * len(collect(body.value, tvm.ir.Expr))
+    if added + len(collect(consumer.block.body, tvm.ir.Expr)) > _MAX_INLINED_NODES:
         return False
     if copies(body.value) * copies(consumer.block.body) > MAX_COPIES:
         return False

@@ -21,7 +21,7 @@ from relax_cse.ir.ffi import collect, handle, op_name
 _EMULATED = re.compile(r"bfloat16|float[468]_")
 # TVM's analyser writes each variable out in full, so a chain of functions takes exponential time.
 # These are roughly the copies that it then makes of an argument.
-_COPIES = {"nearbyint": 2, "pow": 3, "sin": 2800, "cos": 2800, "erf": 130}
+_COPIES = {"pow": 3, "sin": 2800, "cos": 2800, "erf": 130}
 _COPIES |= dict.fromkeys(["exp", "sigmoid", "tanh"], 60)
 _COMPARISONS = tirx.LT, tirx.LE, tirx.GT, tirx.GE, tirx.EQ, tirx.NE
 _COPIES_BY_COMPARISON = 12  # for each proof that it tries, it simplifies both sides again
@@ -39,7 +39,8 @@ def expanded(part: Any) -> Any:
         is_due = _copies_by(call) > 1 and copies(call) <= MAX_COPIES
         return tvm_ffi.structural_map(call, (tvm.ir.Call, _expand)) if is_due else call
 
-    return tvm_ffi.structural_map(part, (tvm.ir.Call, outermost), order="pre")
+    rounded = tvm_ffi.structural_map(part, (tvm.ir.Call, _round))
+    return tvm_ffi.structural_map(rounded, (tvm.ir.Call, outermost), order="pre")
 
 
 def copies(part: Any) -> int:
@@ -177,9 +178,11 @@ def _sine(x: Any, phase: float = 0.0) -> Any:
     return _let(x.astype("float64"), reduced)
 
 
-def _round(x: Any) -> Any:
-    """With ties to even. TVM makes no vector of its own op."""
-    return tirx.call_llvm_pure_intrin("float32", "llvm.rint", x)
+def _round(call: Any) -> Any:
+    """TVM makes no vector of its own op that rounds ties to even."""
+    if op_name(call) != "tirx.nearbyint" or str(call.ty.dtype) != "float32":
+        return call
+    return tirx.call_llvm_pure_intrin("float32", "llvm.rint", call.args[0])
 
 
 def _odd(x: Any, limit: float, near: Sequence[float], far: Any) -> Any:
@@ -218,5 +221,4 @@ _FUNCTIONS = {
     "tirx.sigmoid": _sigmoid,
     "tirx.sin": _sine,
     "tirx.cos": lambda x: _sine(x, 0.25),
-    "tirx.nearbyint": _round,
 }
