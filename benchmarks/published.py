@@ -116,6 +116,8 @@ def verdict(path: Path, inputs: files.Arrays, folder: Path, is_timed: bool) -> l
     library, start = folder / "model.so", time.perf_counter()
     command = [Path(sys.executable).with_name("relax-cse"), "build", path, "-o", library]
     done = subprocess.run([*command, "--check", "--inputs", arrays], capture_output=True, text=True)
+    if "inconclusive" in done.stderr:
+        return ["inconclusive"]
     if done.returncode:
         return [f"FAILED: {' '.join(done.stderr.split())[-500:]}"]
     size = library.stat().st_size / path.stat().st_size

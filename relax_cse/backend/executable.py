@@ -86,8 +86,8 @@ class Linker:
                 mod, weights = own.fetched_by(mapped_weights.FUNCTION)
                 objects = mapped_weights.compiled(weights, Path(folder), compiler)
                 linked = self._linked(mod, self._facts, built)
-                flags = [*options.get("options", ()), mapped_weights.LINKER_OPTION]
-                return linked.export_library(name, addons=objects, **options | {"options": flags})
+                flags = {"options": [mapped_weights.LINKER_OPTION]} if path.suffix == ".so" else {}
+                return linked.export_library(name, addons=objects, **options, **flags)
         # Once a machine has run it, `built` would log "Scope Saving" for each constant.
         is_cheap = self._options["exec_mode"] == "bytecode"
         fresh = self._linked(self._lowered, self._facts, built) if is_cheap else built

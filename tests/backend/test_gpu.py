@@ -144,7 +144,7 @@ def test_a_missing_library_is_told_from_a_missing_device(monkeypatch):
             if name in names:
                 raise OSError
 
-        monkeypatch.setattr(targets.ctypes, "CDLL", load)
+        monkeypatch.setattr(host.ctypes, "CDLL", load)
         return host.why_no_gpu()
 
     assert "driver" in lacking("libcuda.so.1", "libcudart.so.13")

@@ -13,6 +13,7 @@ from relax_cse import check_rule, rule
 from relax_cse.check.rules import domains, elementwise, proof, theories
 from relax_cse.check.rules.reference import Reference
 from relax_cse.rules.proved import PROVED
+from tests.support.modes import IS_LONG
 
 C = relax.const
 
@@ -135,8 +136,9 @@ def test_a_rule_that_is_a_function_gets_instances_too():
     "subject", [x for own in relax_cse.list_rules().values() for x in own], ids=lambda x: x.name
 )
 def test_each_of_our_rules_holds(subject):
-    found = check_rule(subject)
-    assert found and found.proved == (subject.name in PROVED), found
+    proves = IS_LONG or subject.name not in ("absorption", "cast_of_cast")  # 20 seconds each
+    found = check_rule(subject, prove=proves)
+    assert found and found.proved == (proves and subject.name in PROVED), found
 
 
 @pytest.mark.parametrize("dtype", ["float32", "int8"])

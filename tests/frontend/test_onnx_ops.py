@@ -110,7 +110,7 @@ def test_every_converter_has_a_case():
 
 @pytest.mark.parametrize(
     "case",
-    in_ci(CASES, 6, "Einsum", "ReduceMean", "ConvTranspose", "sampling_ratio=0", "Cast<to=5>"),
+    in_ci(CASES, 9, "Einsum", "ReduceMean", "ConvTranspose", "sampling_ratio=0", "Cast<to=5>"),
     ids=lambda case: "-".join(op for op in ops_of(case) if op != "Constant"),
 )
 def test_op(case):

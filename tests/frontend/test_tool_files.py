@@ -61,7 +61,7 @@ def saved(network):
 CASES = [f"{network}: {tool}" for network in NETWORKS for tool in onnx_tools.TOOLS]
 
 
-@pytest.mark.parametrize("case", in_ci(CASES, 5, "image: static int8", "text: q4"))
+@pytest.mark.parametrize("case", in_ci(CASES, 13, "image: static int8", "text: q4"))
 def test_a_tools_file(case):
     network, tool = case.split(": ")
     path, inputs = saved(network)

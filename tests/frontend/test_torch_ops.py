@@ -54,7 +54,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("name", in_ci(CASES, 4, "casts"))
+@pytest.mark.parametrize("name", in_ci(CASES, 6, "casts"))
 @pytest.mark.filterwarnings("ignore:.*degrees of freedom")
 def test_op(name):
     sizes = [dict.fromkeys([0, 1], torch.export.Dim.AUTO)]

@@ -106,6 +106,8 @@ def test_module_without_relax_functions():
 
 def test_same_output_in_every_process():
     script = """
+import sys
+sys.modules["torch"] = None  # which TVM would take seconds to import
 import relax_cse
 from tests.support.random_programs import random_module
 for seed in range(40):

@@ -4,7 +4,8 @@ import os
 
 import pytest
 
-LONG = pytest.mark.skipif(not os.environ.get("RELAX_CSE_LONG"), reason="set RELAX_CSE_LONG=1")
+IS_LONG = bool(os.environ.get("RELAX_CSE_LONG"))
+LONG = pytest.mark.skipif(not IS_LONG, reason="set RELAX_CSE_LONG=1")
 
 
 def in_ci(cases, one_in, *always):

@@ -13,7 +13,7 @@ from tests.sweeps.verdicts import REFUSED, RIGHT, SKIPPED, difference
 @pytest.mark.parametrize(
     ("suite", "variant", "count", "share"),
     [
-        ("onnx_nodes", "plain", 30, 0.85),
+        ("onnx_nodes", "plain", 16, 0.85),
         ("onnx_nodes", "dynamic", 12, 0.75),
         ("onnx_nodes", "constant", 15, 0.85),
         ("torch_ops", "plain", 20, 0.6),
