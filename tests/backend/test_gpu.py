@@ -15,7 +15,6 @@ from tvm import relax
 from tvm.target import Target
 
 from relax_cse import build
-from relax_cse.backend import targets
 from relax_cse.backend.schedule.gpu import rules as gpu
 from relax_cse.runtime import host
 from tests.backend.programs import CONTROL, KERNELS, expression
