@@ -11,7 +11,7 @@ import numpy as np
 import torch
 import transformers as hf
 
-from benchmarks import zoo
+from benchmarks import other_kinds, zoo
 
 Made = tuple[torch.nn.Module, zoo.Inputs]
 
@@ -48,7 +48,7 @@ def _resnet18() -> Made:
     return hf.ResNetModel(config), _image()
 
 
-MODELS: dict[str, Callable[[], Made]] = {
+COMMON: dict[str, Callable[[], Made]] = {
     "MiniLM": lambda: _bert(384, 6, 128),
     "distilgpt2": _gpt2,
     "Whisper-tiny encoder": _whisper,
@@ -61,6 +61,7 @@ MODELS: dict[str, Callable[[], Made]] = {
         _image(),
     ),
 }
+MODELS = COMMON | other_kinds.MODELS
 
 
 def onnx_file(
