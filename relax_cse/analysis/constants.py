@@ -75,3 +75,20 @@ def sample(tensor: tvm.runtime.Tensor, size: int) -> bytes:
 
 def digest(tensor: tvm.runtime.Tensor, size: int) -> int:
     return zlib.crc32((ctypes.c_char * size).from_address(tensor.data_ptr()))
+
+
+def narrowed(array: Any, dtype: str) -> Any:
+    """A float32 array as float16, or as the uint16 bits of bfloat16. None unless that is exact."""
+    # Most weights are full width, which a few of them show.
+    for part in array[(slice(4),) * array.ndim], array:
+        bits = part.view("uint32")
+        if dtype == "bfloat16":
+            narrow = None if (bits & 0xFFFF).any() else (bits >> 16).astype("uint16")
+        else:
+            with np.errstate(all="ignore"):
+                narrow = part.astype("float16")
+            is_exact = np.array_equal(narrow.astype("float32").view("uint32"), bits)
+            narrow = narrow if is_exact and not np.isnan(part).any() else None
+        if narrow is None:
+            return None
+    return narrow

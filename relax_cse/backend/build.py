@@ -1,18 +1,17 @@
 """`build`, and the same as a pipeline that TVM knows by name."""
 
+import functools
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import tvm
 from tvm.target import Target
 
 from relax_cse.backend import description, fallbacks, targets
-from relax_cse.backend.build_report import BuildReport, failure
+from relax_cse.backend.cpu.generate import body_of
 from relax_cse.backend.executable import Executable, Linker
 from relax_cse.backend.lowering import Lowering, lower
-from relax_cse.backend.schedule.scheduling import schedule_kernel
-from relax_cse.backend.schedule.stages import RULE
+from relax_cse.backend.tir.stages import RULE
 from relax_cse.ir.program import Program
 from relax_cse.pipeline.well_formed import diagnostic
 from relax_cse.support.arguments import flag
@@ -46,42 +45,31 @@ def build(
     if exec_mode not in ("bytecode", "compiled"):
         raise ValueError(f'exec_mode must be "bytecode" or "compiled", not {exec_mode!r}')
     options = {"params": dict(params or {}), "exec_mode": exec_mode, "system_lib": system_lib}
-    lowering = Lowering(resolved, optimize, schedule, fast_math=fast_math)
+    lowering_without = functools.partial(Lowering, resolved, optimize, schedule, fast_math)
+    lowering = lowering_without()
+    lowered = lowering.run(mod)
     try:
-        return _compiled(mod, lowering, resolved, options)
-    except Exception as error:  # TVM raises errors of many classes
-        if lowering.before_generating is None or isinstance(error, fallbacks.FallbackWarning):
+        return _linked(mod, lowering, lowered, resolved, options)
+    except Exception:  # the code generator may refuse a kernel, with an error of any class
+        if not schedule or not (failures := fallbacks.failing_kernels(lowered, resolved)):
             raise
-        note = failure("Generating kernels", error)
-    again = Lowering(resolved, False, schedule, generate=False)
-    executable = _compiled(mod, again, resolved, options, lowering.before_generating)
-    fallbacks.warn(note)
-    executable.report = replace(executable.report, notes=(*executable.report.notes, note))
-    return executable
+    if generated := {name for name in failures if RULE in lowered[name].attrs}:
+        # Its operands were laid out for it, so the graph must be lowered again without it.
+        lowering = lowering_without({body_of(lowered[name]) for name in generated})
+        lowered = lowering.run(mod)
+        lowering.note(*(f"`{name}` is not used: {failures[name]}" for name in sorted(generated)))
+        failures = fallbacks.failing_kernels(lowered, resolved)
+    return _linked(mod, lowering, lowering.without_schedules(lowered, failures), resolved, options)
 
 
-def _compiled(
-    mod: tvm.IRModule, lowering: Lowering, target: Target, options: Any, start: Any = None
+def _linked(
+    source: tvm.IRModule, lowering: Lowering, lowered: tvm.IRModule, target: Target, options: Any
 ) -> Executable:
-    def generate(lowered: tvm.IRModule, report: BuildReport) -> Executable:
-        executable = Linker(lowered, facts, target, options).executable(report)
-        executable._kernels = tvm.IRModule(unscheduled)
-        return executable
-
-    lowered, report = lowering.run(mod if start is None else start), lowering.report
-    facts = description.facts_of(mod, target, lowering.isolated, lowering.is_reentrant)
-    unscheduled = {each.name: lowering.unscheduled[each.name] for each in report.kernels}
-    try:
-        return generate(lowered, report)
-    except Exception:  # the code generator may refuse what a schedule has made
-        if not lowering.schedule:
-            raise
-    plain = {
-        name: schedule_kernel(kernel, target, False, lowering.fast_math)[0]
-        for name, kernel in unscheduled.items()
-        if RULE not in kernel.attrs
-    }
-    return generate(*fallbacks.without_failing_schedules(lowered, plain, target, report))
+    facts = description.facts_of(source, target, lowering.isolated, lowering.is_reentrant)
+    executable = Linker(lowered, facts, target, options).executable(lowering.report)
+    names = (kernel.name for kernel in lowering.report.kernels)
+    executable._kernels = tvm.IRModule({name: lowering.unscheduled[name] for name in names})
+    return executable
 
 
 def check_module(label: str, mod: Any) -> None:

@@ -34,6 +34,7 @@ class BuildReport:
     launches: int  # calls of kernels in the text of the program, so with both sides of a branch
     planned_bytes: int  # the sum of its allocations, other than those of symbolic size
     notes: tuple[str, ...] = ()  # steps of the build that had to be left out
+    narrowed_bytes: int = 0  # saved by storing float32 weights in 16 bits, where that is exact
 
     @property
     def unscheduled(self) -> tuple[KernelReport, ...]:
@@ -50,5 +51,7 @@ class BuildReport:
             f"Launches: {self.launches}",
             f"Planned storage: {self.planned_bytes:,} bytes",
         ]
+        if self.narrowed_bytes:
+            lines.append(f"Weights stored in 16 bits, exactly: {self.narrowed_bytes:,} bytes saved")
         lines += self.notes
         return "\n".join(lines + [f"  {kernel}" for kernel in self.kernels if kernel.note])

@@ -14,7 +14,7 @@ from tvm.relax.vm_build import VMExecutable, _vmcodegen
 from tvm.support import cc
 from tvm.target import Target
 
-from relax_cse.backend import description, mapped_weights, targets
+from relax_cse.backend import codegen, description, mapped_weights, targets
 from relax_cse.backend.build_report import BuildReport
 from relax_cse.frontend import weight_store
 from relax_cse.frontend.weight_store import Weights
@@ -128,7 +128,11 @@ class Linker:
         with building(), self._target:
             if earlier is None or self._options["exec_mode"] != "bytecode":
                 return relax.build(
-                    described, self._target, relax_pipeline=None, **self._options
+                    described,
+                    self._target,
+                    relax_pipeline=None,
+                    tir_pipeline=codegen.PIPELINE,
+                    **self._options,
                 ).mod
             _vmcodegen(builder := relax.ExecBuilder(), described)
             first, *others = earlier.imports

@@ -2,9 +2,8 @@
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any
 
 import tvm
 from tvm import relax
@@ -16,23 +15,28 @@ from relax_cse.analysis.effects.calls import needs_kernel
 from relax_cse.analysis.module import analyse
 from relax_cse.backend import fallbacks, targets
 from relax_cse.backend.build_report import BuildReport, failure
-from relax_cse.backend.graph import closures, kernel_fusion, memory, narrow, workarounds
-from relax_cse.backend.graph.generation import (
+from relax_cse.backend.cpu import select
+from relax_cse.backend.cpu.generate import Generator
+from relax_cse.backend.graph import (
     channels_last,
-    choosing,
+    closures,
+    kernel_fusion,
+    memory,
+    narrow_floats,
     products,
     spelling,
-    streaming,
+    workarounds,
 )
-from relax_cse.backend.graph.generation.raising import raising
+from relax_cse.backend.graph.raising import raising
+from relax_cse.backend.graph.splitting import split_at_contraction
 from relax_cse.backend.graph.transposes import absorb_transposes
-from relax_cse.backend.schedule import sums
-from relax_cse.backend.schedule.scheduling import is_scalar_function, schedule_kernels
+from relax_cse.backend.scheduling import is_scalar_function, schedule_kernel, schedule_kernels
+from relax_cse.backend.tir import sums
 from relax_cse.ir.graph import CALL
 from relax_cse.ir.program import Program, entry_points
 from relax_cse.passes.steps.parallel_matmuls import merge_matmuls
 from relax_cse.pipeline.optimize import Optimize
-from relax_cse.rewrite.recipe import Recipe
+from relax_cse.rewrite.recipe import PassError, Recipe
 from relax_cse.rewrite.rewriter import Options
 from relax_cse.rewrite.rule import Rule
 from relax_cse.rules import normalisation, weights
@@ -47,115 +51,156 @@ _OWN_GAINS = take_as_slice, cancel_every_reshape  # these would hinder another p
 _LAST_BITS = [*normalisation.LAYER_NORM, *normalisation.RMS_NORM, *weights.RULES, merge_matmuls]
 
 
+Stage = Callable[[tvm.IRModule], tvm.IRModule]
+
+
 class Lowering:
-    """One module on its way to a target. The stages leave their findings here."""
+    """One module on its way to a target. The stages leave their findings here.
+
+    `refused` is as for `Generator`.
+    """
 
     def __init__(
         self,
         target: Target,
         optimize: bool | tvm.transform.Pass,
         schedule: bool,
-        generate: bool = True,
         fast_math: bool = False,
+        refused: Collection[Hashable] = (),
     ) -> None:
-        self.fast_math = fast_math
-        self._target, self.schedule = target, schedule
-        self._generates = schedule and generate and target.kind.name == "llvm"
-        self._is_ours = type(optimize) is bool  # a user's pass is given the module as it came
-        self._optimize = (
-            Optimize(fast_math=fast_math, rules=_OWN_GAINS) if optimize is True else optimize
-        )
-        self._prepares = optimize is not False
+        self._target, self._optimize, self._refused = target, optimize, refused
+        self._schedule, self._fast_math = schedule, fast_math
+        self._is_gpu = targets.is_gpu(target)
+        self._generates = schedule and target.kind.name == "llvm"
         self.unscheduled = tvm.IRModule()
-        self.before_generating: tvm.IRModule | None = None  # to start again from, if that fails
         self.isolated: set[str] = set()  # the functions with which a caller may share its arrays
         self.is_reentrant = False
         self.report = BuildReport(str(target), (), 0, 0)
 
-    def run(self, mod: tvm.IRModule, last: str | None = None) -> tvm.IRModule:
-        mod = self._raised(mod) if self._is_ours else mod
-        mod = mod if self._optimize is False else self._optimize(mod)
-        self.before_generating = mod if self._generates else None
+    def run(self, mod: tvm.IRModule) -> tvm.IRModule:
+        mod = self.legalised(mod)
+        with building(), self._target:
+            for stage in self._to_machine():
+                mod = stage(mod)
+        return mod
+
+    def legalised(self, mod: tvm.IRModule) -> tvm.IRModule:
+        """With a kernel for each op."""
+        mod = self._optimised(mod)
         analysis = analyse(mod)
         self.isolated = {*filter(analysis.is_isolated, entry_points(mod))}
         self.is_reentrant = not analysis.effects.writes_constants
         with building(), self._target:
-            for name, stages in self._stages().items():
-                for stage in stages:
-                    mod = stage(mod)
-                if name == last:
-                    break
+            for stage in self._to_kernels():
+                mod = stage(mod)
         return mod
 
-    def _stages(self) -> dict[str, list[Any]]:
-        is_gpu = targets.is_gpu(self._target)
-        is_generated = self._generates
-        scans = [
-            workarounds.wide_scan,
-            workarounds.wide_sort,
-            *[workarounds.scan_of_columns] * is_gpu,
-        ]
-        last_bits = [_rules("Prepare", *_LAST_BITS), _rules("Spell", spelling.spell_batch_norm)]
-        attention = spelling.spell_attention, spelling.fill_by_shape
-        legalizers = sums.LEGALIZERS | workarounds.LEGALIZERS
-        return {
-            "raise kernels": [self._raised] * (not self._is_ours),
-            "lift closures": [closures.lift_local_functions],
-            "avoid faults": [_rules("AvoidFaults", workarounds.separate_branch_symbols, *scans)],
-            "call libraries": [relax.backend.DispatchSampling(), relax.backend.DispatchSortScan()],
-            "change last bits": last_bits * (is_generated and self._prepares),
-            "spell attention out": [_rules("Spell", *attention)] * is_generated,
-            "prepare products": [self._prepared] * is_generated,
-            "put channels last": [self._channels_last] * is_generated,
-            "generate kernels": [self._generated] * is_generated,
-            "absorb transposes": [_rules("AbsorbTransposes", absorb_transposes)] * self.schedule,
-            "legalise": [
-                _rules("AvoidFaults", workarounds.copy_pooled_results),
-                transform.LegalizeOps(legalizers if is_gpu else narrow.legalizers(legalizers)),
-                _check_legalised,
-                kernel_fusion.merge_groups,
-            ],
-            # Before fusing, so that the same tensors share storage as in TVM's own build.
-            "make views": [transform.RewriteDataflowReshape(), transform.ToNonDataflow()],
-            "fuse": [self._fused] * self.schedule,
-            "schedule": [self._scheduled],
-            "allocate": [
-                transform.ToNonDataflow(),
-                transform.RemovePurityChecking(),
-                transform.CallTIRRewrite(),
-                memory.plan_memory,
-                self._counted,
-                *[transform.RewriteCUDAGraph()] * is_gpu,
-            ],
-            "call the virtual machine": [
-                transform.LowerAllocTensor(),
-                transform.KillAfterLastUse(),
-                # That pass renames sizes, and may leave two branches with one symbol again.
-                _rules("AvoidFaults", workarounds.separate_branch_symbols),
-                transform.LowerRuntimeBuiltin(),
-                transform.ComputePrimValue(),
-                transform.VMShapeLower(),
-                transform.AttachGlobalSymbol(),
-            ],
-        }
+    def without_schedules(self, lowered: tvm.IRModule, failures: Mapping[str, str]) -> tvm.IRModule:
+        """Put back the plain form of these kernels, each with a note on what went wrong."""
+        result, reports = lowered.clone(), {each.name: each for each in self.report.kernels}
+        for name in failures.keys() & reports.keys():
+            given = self.unscheduled[name], self._target, False, self._fast_math
+            plain, rules, _ = schedule_kernel(name, *given)
+            symbol = lowered[name].attrs["global_symbol"]
+            result[lowered.get_global_var(name)] = plain.with_attr("global_symbol", symbol)
+            reports[name] = replace(reports[name], rules=tuple(rules), note=failures[name])
+            fallbacks.warn(f"`{name}` is built without its schedule: {failures[name]}")
+        self.report = replace(self.report, kernels=tuple(reports.values()))
+        return result
+
+    def _optimised(self, mod: tvm.IRModule) -> tvm.IRModule:
+        if not isinstance(self._optimize, bool):  # a user's pass is given the module as it came
+            return self._raised(self._optimize(mod))
+        mod = self._raised(mod)
+        return Optimize(fast_math=self._fast_math, rules=_OWN_GAINS)(mod) if self._optimize else mod
 
     def _raised(self, mod: tvm.IRModule) -> tvm.IRModule:
         # First, since a kernel that TVM has already made of `x * 0` does give 0.
         mod = _rules("AvoidFaults", workarounds.bind_float_zeros)(mod)
-        return _rules("Raise", raising())(mod) if self._generates else mod
+        return self._optional("Raise", raising())(mod) if self._generates else mod
 
-    def _prepared(self, mod: tvm.IRModule) -> tvm.IRModule:
-        return _rules("Products", *products.rules(targets.registers(self._target)))(mod)
+    def _to_kernels(self) -> Iterator[Stage]:
+        yield closures.lift_local_functions
+        avoided = [
+            workarounds.separate_branch_symbols,
+            workarounds.wide_scan,
+            workarounds.wide_sort,
+        ]
+        if self._is_gpu:
+            avoided.append(workarounds.scan_of_columns)
+        yield _rules("AvoidFaults", *avoided)
+        yield relax.backend.DispatchSampling()
+        yield relax.backend.DispatchSortScan()
+        if self._generates:
+            registers = targets.registers(self._target)
+            generator = Generator(registers, self._refused)
+            yield from self._to_forms(registers)
+            yield functools.partial(self._generated, generator, select.FOR_OPS)
+        if self._schedule:
+            yield self._optional("AbsorbTransposes", absorb_transposes)
+        yield _rules("AvoidFaults", workarounds.copy_pooled_results)
+        legalizers = sums.LEGALIZERS | workarounds.LEGALIZERS
+        yield transform.LegalizeOps(
+            legalizers if self._is_gpu else narrow_floats.legalizers(legalizers)
+        )
+        yield _check_legalised
+        yield kernel_fusion.merge_groups
+        if self._generates:
+            yield self._optional("Split", split_at_contraction)
+            yield functools.partial(self._generated, generator, select.FOR_KERNELS)
+            yield kernel_fusion.without_unused_kernels
+        # Before fusing, so that the same tensors share storage as in TVM's own build.
+        yield transform.RewriteDataflowReshape()
+        yield transform.ToNonDataflow()
 
-    def _channels_last(self, mod: tvm.IRModule) -> tvm.IRModule:
-        return _rules("ChannelsLast", *channels_last.rules(targets.registers(self._target)))(mod)
+    def _to_forms(self, registers: targets.Registers) -> Iterator[Stage]:
+        """Those that the generated kernels look for."""
+        if self._optimize is not False:
+            yield self._optional("Prepare", *_LAST_BITS)
+            yield self._optional("Spell", spelling.spell_batch_norm)
+        yield self._optional("Spell", spelling.spell_attention, spelling.fill_by_shape)
+        yield self._optional("Products", *products.rules(registers))
+        yield self._optional("ChannelsLast", *channels_last.rules(registers))
 
-    def _generated(self, mod: tvm.IRModule) -> tvm.IRModule:
-        given, registers = mod, targets.registers(self._target)
-        for rules in *([each] for each in choosing.steps(registers)), streaming.rules(registers):
-            mod = _rules("GenerateKernels", *rules)(mod)
-        if mod.same_as(given):
-            self.before_generating = None
+    def _to_machine(self) -> Iterator[Stage]:
+        if self._schedule:
+            yield self._fused
+        yield self._scheduled
+        yield transform.ToNonDataflow()
+        yield transform.RemovePurityChecking()
+        yield transform.CallTIRRewrite()
+        yield memory.plan_memory
+        yield self._counted
+        if self._is_gpu:
+            yield transform.RewriteCUDAGraph()
+        yield transform.LowerAllocTensor()
+        yield transform.KillAfterLastUse()
+        # That pass renames sizes, and may leave two branches with one symbol again.
+        yield _rules("AvoidFaults", workarounds.separate_branch_symbols)
+        yield transform.LowerRuntimeBuiltin()
+        yield transform.ComputePrimValue()
+        yield transform.VMShapeLower()
+        yield transform.AttachGlobalSymbol()
+
+    def _optional(self, name: str, *rules: Rule) -> Stage:
+        """Rules that only gain speed, so that a build can do without them."""
+
+        def stage(mod: tvm.IRModule) -> tvm.IRModule:
+            try:
+                return _rules(name, *rules)(mod)
+            except PassError as error:
+                self.note(failure(f"The step {name}", error))
+                return mod
+
+        return stage
+
+    def _generated(
+        self, generator: Generator, rounds: list[list[select.Kernel]], mod: tvm.IRModule
+    ) -> tvm.IRModule:
+        for kernels in rounds:
+            mod = self._optional("GenerateKernels", generator.round(kernels))(mod)
+        self.note(*generator.failures)
+        self.report = replace(self.report, narrowed_bytes=generator.weights.narrowed_bytes)
         return mod
 
     def _fused(self, mod: tvm.IRModule) -> tvm.IRModule:
@@ -163,14 +208,19 @@ class Lowering:
             mod, notes = kernel_fusion.fuse(mod)
         except Exception as error:  # it asserts much, and the program is right without it
             notes = [failure("Fusing", error)]
-        for note in notes:
-            fallbacks.warn(note)
-        self.report = replace(self.report, notes=tuple(notes))
+        self.note(*notes)
         return mod
+
+    def note(self, *notes: str) -> None:
+        """Report what the build does without."""
+        for note in notes:
+            if note not in self.report.notes:
+                fallbacks.warn(note)
+                self.report = replace(self.report, notes=(*self.report.notes, note))
 
     def _scheduled(self, mod: tvm.IRModule) -> tvm.IRModule:
         self.unscheduled = mod
-        mod, kernels = schedule_kernels(mod, self._target, self.schedule, self.fast_math)
+        mod, kernels = schedule_kernels(mod, self._target, self._schedule, self._fast_math)
         self.report = replace(self.report, kernels=tuple(kernels))
         return mod
 
@@ -196,7 +246,7 @@ def obstacle(mod: tvm.IRModule) -> str | None:
     """Why some op of `mod` cannot be made a kernel, if one cannot. Most builds that fail do so."""
 
     def job() -> Iterator[None]:
-        Lowering(targets.resolve("llvm"), optimize=False, schedule=False).run(mod, "make views")
+        Lowering(targets.resolve("llvm"), optimize=False, schedule=False).legalised(mod)
         yield None
 
     try:
@@ -205,7 +255,7 @@ def obstacle(mod: tvm.IRModule) -> str | None:
         return f"lowering it {error}"
 
 
-def _rules(name: str, *rules: Rule) -> Any:
+def _rules(name: str, *rules: Rule) -> Stage:
     return functools.partial(Recipe(name, rules).apply, options=Options(fast_math=True))
 
 

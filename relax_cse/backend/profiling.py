@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from rich.table import Table
 from tvm import relax
 
+from relax_cse.backend.cpu.kernels.flops import flops
 from relax_cse.backend.executable import Executable
-from relax_cse.backend.kernels.flops import flops
 from relax_cse.runtime import threads as pools
 from relax_cse.runtime.arguments import checked, placed
 from relax_cse.runtime.library import opened

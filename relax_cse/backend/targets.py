@@ -25,6 +25,12 @@ class Registers(NamedTuple):
     bits: int
     number: int
     dot_product: str = ""  # LLVM's name for an instruction that sums products of small integers
+    widens_float16: bool = False  # in one instruction
+
+    @property
+    def integers_in_word(self) -> int:
+        """Four are unsigned bytes on the left and signed ones on the right. Two are int16."""
+        return 4 if "vpdpbusd" in self.dot_product else 2
 
 
 def resolve(target: TargetLike) -> Target:
@@ -69,7 +75,8 @@ def registers(target: Target) -> Registers:
     else:
         bits, number = 128, 32 if architecture(target) == "aarch64" else 16
     dots = (name for feature, name in _DOT_PRODUCTS[bits].items() if feature in features)
-    return Registers(bits, number, next(dots, ""))
+    widens_float16 = "f16c" in features or architecture(target) == "aarch64"
+    return Registers(bits, number, next(dots, ""), widens_float16)
 
 
 def instructions(target: Target) -> list[str]:

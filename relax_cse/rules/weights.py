@@ -6,6 +6,7 @@ import numpy as np
 from tvm import relax
 from tvm.relax import op
 
+from relax_cse.analysis.constants import narrowed
 from relax_cse.ir.ffi import op_name, whole_of
 from relax_cse.ops.facts import ops_where
 from relax_cse.rewrite.graph import RuleGraph
@@ -128,12 +129,18 @@ def _finite_product(weight: Any, scale: Any) -> Any:
     with np.errstate(all="ignore"):
         product = (weight * scale).astype(weight.dtype, copy=False)
     is_tame = np.isfinite(product).all() and np.isfinite(scale).all()
-    if not is_tame:
+    if not is_tame or (_is_large_and_narrow(weight) and not _is_large_and_narrow(product)):
         return None
     # A weight that underflowed to zero would make a NaN of an infinite input.
     is_lost = (product == 0) & (weight != 0) & (scale != 0)
     product[is_lost] = np.copysign(np.finfo(weight.dtype).tiny, product[is_lost])
     return const(product, str(weight.dtype))
+
+
+def _is_large_and_narrow(weight: Any) -> bool:
+    """A build stores such a matrix in 16 bits, which gains more than folding does."""
+    is_large = weight.dtype == "float32" and weight.ndim == 2 and weight.size >= 1 << 16
+    return is_large and any(narrowed(weight, name) is not None for name in ("bfloat16", "float16"))
 
 
 RULES = [scale_after_weights, batch_norm_after_weights, scale_before_weights]

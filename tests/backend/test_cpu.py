@@ -10,8 +10,8 @@ from tvm.target import Target
 
 from relax_cse import build
 from relax_cse.backend import targets
+from relax_cse.backend.cpu import schedule as cpu
 from relax_cse.backend.lowering import lower
-from relax_cse.backend.schedule.cpu import rules as cpu
 from relax_cse.ir.ffi import collect
 from tests.backend.programs import KERNELS, arguments, assert_close, expression, run
 from tests.support.script import module

@@ -6,8 +6,8 @@ import tvm
 from tvm import relax
 
 from relax_cse import build
+from relax_cse.backend.cpu import loops
 from relax_cse.backend.graph import kernel_fusion
-from relax_cse.backend.schedule.cpu import loops
 from tests.backend.programs import arguments, assert_close, expression, run
 from tests.support.script import module
 

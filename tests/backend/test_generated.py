@@ -8,8 +8,8 @@ from tvm.target import Target
 
 import relax_cse
 from relax_cse import build
-from relax_cse.backend.graph.generation import products
-from relax_cse.backend.kernels import matmul
+from relax_cse.backend.cpu.kernels import matmul
+from relax_cse.backend.graph import products
 from tests.backend.programs import KERNELS, arguments, assert_close, expression, run
 from tests.support.script import module
 

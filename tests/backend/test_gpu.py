@@ -15,7 +15,7 @@ from tvm import relax
 from tvm.target import Target
 
 from relax_cse import build
-from relax_cse.backend.schedule.gpu import rules as gpu
+from relax_cse.backend.gpu import rules as gpu
 from relax_cse.runtime import host
 from tests.backend.programs import CONTROL, KERNELS, expression
 from tests.support.modes import LONG

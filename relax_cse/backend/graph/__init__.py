@@ -1,1 +1,1 @@
-"""Rewrites of the graph that choose its kernels."""
+"""Rewrites of the graph that pay only under our own build."""

@@ -16,13 +16,13 @@ from tvm import relax, tirx
 
 from relax_cse.analysis.call_graph import callees_first
 from relax_cse.analysis.kernels import kernel_facts
-from relax_cse.analysis.types import extents
 from relax_cse.backend.build_report import failure
-from relax_cse.backend.schedule.stages import is_regular
-from relax_cse.backend.schedule.sums import is_narrow
+from relax_cse.backend.tir.calls import symbols_as_called
+from relax_cse.backend.tir.stages import is_regular
+from relax_cse.backend.tir.sums import is_narrow
 from relax_cse.ir import ffi
 from relax_cse.ir.edits import Rewrite
-from relax_cse.ir.ffi import collect, handle, op_name, structural_equal
+from relax_cse.ir.ffi import collect, handle, op_name
 from relax_cse.ir.graph import CALL, Graph, Node
 from relax_cse.ir.program import Program
 from relax_cse.rewrite.editor import Editor
@@ -51,7 +51,7 @@ def fuse(mod: tvm.IRModule) -> tuple[tvm.IRModule, list[str]]:
     for var, function in runs.mod.functions_items():
         if isinstance(function, tirx.PrimFunc):
             result[var] = function
-    return _without_unused_kernels(result), notes
+    return without_unused_kernels(result), notes
 
 
 def _failing_groups(mod: tvm.IRModule) -> Iterator[tuple[list[str], Exception]]:
@@ -70,7 +70,7 @@ def merge_groups(mod: tvm.IRModule) -> tvm.IRModule:
         isinstance(function, relax.Function) and "Primitive" in function.attrs
         for function in mod.functions.values()
     )
-    return _without_unused_kernels(_merge(mod) if has_groups else mod)
+    return without_unused_kernels(_merge(mod) if has_groups else mod)
 
 
 def _merge(mod: tvm.IRModule) -> tvm.IRModule:
@@ -146,7 +146,8 @@ class _Runs:
         if op == "relax.call_tir":
             kernel, inputs = value.args[:2]
             is_fusable = self._is_fusable(kernel.name_hint, len(inputs.ty.fields))
-            return is_fusable and _is_spelt_as_called(self._source[kernel], value)
+            # `FuseTIR` needs two kernels to describe the tensor between them in the same terms.
+            return is_fusable and symbols_as_called(self._source[kernel], value) is not None
         return op == "relax.reshape"
 
     def _check_kernel(self, name: str, inputs: int) -> bool:
@@ -166,28 +167,7 @@ class _Runs:
         )
 
 
-def _is_spelt_as_called(kernel: tirx.PrimFunc, call: relax.Call) -> bool:
-    """`FuseTIR` needs two kernels to describe the tensor between them in the same terms.
-
-    So each must use those of its call: no symbol for a number, and no simpler formula.
-    """
-    pairs: list[tuple[Any, Any]] = []
-    symbols = {}
-    given = [*call.args[1].fields] if isinstance(call.args[1], relax.Tuple) else []
-    types = [*call.args[1].ty.fields, *getattr(call.ty, "fields", [call.ty])]
-    for index, (param, ty) in enumerate(zip(kernel.params, types, strict=False)):
-        pairs += zip(getattr(param.ty, "shape", ()), extents(ty) or (), strict=False)
-        if isinstance(param.ty, tvm.ir.PrimType) and index < len(given):
-            symbols[handle(param)] = given[index]
-    symbols |= {handle(size): actual for size, actual in pairs if isinstance(size, tvm.ir.Var)}
-    return all(
-        isinstance(size, tirx.IntImm) == isinstance(actual, tirx.IntImm)
-        and structural_equal(ffi.substitute(size, symbols), actual)
-        for size, actual in pairs
-    )
-
-
-def _without_unused_kernels(mod: tvm.IRModule) -> tvm.IRModule:
+def without_unused_kernels(mod: tvm.IRModule) -> tvm.IRModule:
     program = Program(mod)
     roots = [
         name

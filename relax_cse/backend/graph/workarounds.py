@@ -8,7 +8,7 @@ from tvm import relax
 
 from relax_cse.analysis.effects.views import may_become_constant
 from relax_cse.analysis.types import dtype_of
-from relax_cse.backend.schedule.sums import is_narrow
+from relax_cse.backend.tir.sums import is_narrow
 from relax_cse.ir import ffi
 from relax_cse.ir.edits import Rewrite
 from relax_cse.ir.ffi import handle

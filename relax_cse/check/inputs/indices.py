@@ -8,7 +8,7 @@ from tvm import relax, tirx
 
 from relax_cse.analysis.kernels import kernel_may_trap
 from relax_cse.analysis.types import dtype_of, extents, is_integer_tensor
-from relax_cse.backend.schedule.stages import is_regular
+from relax_cse.backend.tir.stages import is_regular
 from relax_cse.ir import ffi
 from relax_cse.ir.ffi import collect, handle, op_name
 from relax_cse.ir.read import all_bindings

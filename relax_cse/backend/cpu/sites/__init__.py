@@ -1,0 +1,1 @@
+"""For each kind of call, the sizes and operands that its kernel is written from."""

@@ -1,0 +1,138 @@
+"""Puts the channels of a convolution last, and keeps them there for as long as the ops allow."""
+
+from typing import Any
+
+import numpy as np
+from tvm import relax
+
+from relax_cse.backend.graph.forms import is_convolution
+from relax_cse.backend.targets import Registers
+from relax_cse.ir.ffi import handle, op_name
+from relax_cse.rewrite.graph import RuleGraph
+from relax_cse.rewrite.rule import Rule, rule
+from relax_cse.rules.layout import PERMUTE, join_permutes
+from relax_cse.rules.sinking import CONVOLUTIONS
+from relax_cse.rules.slicing import CONCAT, PAD, widths
+from relax_cse.rules.terms import (
+    ELEMENTWISE,
+    REDUCTIONS,
+    along,
+    axes,
+    const,
+    order,
+    own_axes,
+    permuted,
+    with_operands,
+)
+from relax_cse.sizes.arithmetic import are_ones
+
+
+def rules(registers: Registers) -> list[Rule]:
+    derived: dict[int, tuple[Any, bool]] = {}  # by handle: whether it stems from a convolution
+
+    def stems(graph: RuleGraph, expr: Any, depth: int = 8) -> bool:
+        if handle(expr) not in derived:
+            call = graph.producer(expr) if depth else None
+            args = (
+                []
+                if call is None
+                else graph.fields(call.args[0])
+                if op_name(call) == CONCAT
+                else call.args
+            )
+            found = op_name(call) in CONVOLUTIONS or any(stems(graph, x, depth - 1) for x in args)
+            derived[handle(expr)] = expr, found
+        return derived[handle(expr)][1]
+
+    def is_turned(graph: RuleGraph, expr: Any, rank: int) -> bool:
+        """Whether `expr` is the result of one, with its channels put first again."""
+        inner = graph.producer(expr, PERMUTE)
+        return (
+            inner is not None
+            and order(graph, inner) == _first(rank)
+            and stems(graph, inner.args[0])
+        )
+
+    @rule(*ELEMENTWISE, *REDUCTIONS, CONCAT, PAD, of=PERMUTE)
+    def keep_channels_last(call: Any, graph: RuleGraph) -> Any:
+        """f(to_first(x)) = to_first(f(x))"""
+        op = op_name(call)
+        args = graph.fields(call.args[0]) if op == CONCAT else [*call.args]
+        rank = max(len(graph.shape(each)) for each in args)
+        turned = [rank > 2 and is_turned(graph, each, rank) for each in args]
+        if not (all(turned) if op == CONCAT else any(turned)):
+            return None
+        # On three axes a turn undoes itself, so the operands would take turns for ever.
+        if rank == 3 and turned != [stems(graph, each) for each in args]:
+            return None
+        # The turns are undone here, so that no round is left without progress.
+        pairs, first = zip(args, turned, strict=True), _first(rank)
+        new = [
+            graph.producer(each).args[0] if is_undone else _channels_last(graph, each, rank)
+            for each, is_undone in pairs
+        ]
+        if op == CONCAT:
+            return permuted(
+                with_operands(
+                    call, relax.Tuple(new), axis=first[axes(graph, call.attrs.axis, call)[0]]
+                ),
+                first,
+            )
+        if op == PAD:
+            sides = [widths(call)[2 * axis + side] for axis in _last(rank) for side in (0, 1)]
+            return (
+                permuted(with_operands(call, *new, pad_width=sides), first)
+                if call.attrs.pad_mode == "constant"
+                else None
+            )
+        if op in ELEMENTWISE:
+            return permuted(with_operands(call, *new), first)
+        mixed = own_axes(graph, call)
+        left = [axis for axis in _last(rank) if call.attrs.keepdims or axis not in mixed]
+        # The order of its terms decides which NaNs a maximum keeps.
+        if 1 in mixed and len(mixed) > 1:
+            return None
+        return permuted(
+            along(call, new, sorted(first[axis] for axis in mixed)),
+            [*map(left.index, sorted(left))],
+        )
+
+    @rule(*CONVOLUTIONS)
+    def convolve_channels_last(call: Any, graph: RuleGraph) -> Any:
+        """conv(x, w) = to_first(conv(to_last(x), w))"""
+        attrs, (x, w) = call.attrs, call.args
+        names = "DHW"[5 - len(graph.shape(call)) :]
+        image, kernel = f"N{names}C", f"{names}IO"
+        if (
+            attrs.out_layout == image
+            or graph.analysis.effects.has_writes(graph.site)
+            or not is_convolution(graph, call, registers)
+        ):
+            return None
+        x = permuted(x, [*map(attrs.data_layout.index, image)])
+        w = permuted(w, [*map(attrs.kernel_layout.index, kernel)])
+        new = with_operands(call, x, w, data_layout=image, kernel_layout=kernel, out_layout=image)
+        return permuted(new, [*map(image.index, attrs.out_layout)])
+
+    return [convolve_channels_last, join_permutes, keep_channels_last]
+
+
+def _first(rank: int) -> list[int]:
+    return [0, rank - 1, *range(1, rank - 1)]
+
+
+def _last(rank: int) -> list[int]:
+    return [0, *range(2, rank), 1]
+
+
+def _channels_last(graph: RuleGraph, expr: Any, rank: int) -> Any:
+    shape = graph.shape(expr)
+    if are_ones(shape) and len(shape) < rank:
+        return expr
+    if (known := graph.constant(expr)) is not None:
+        return const(
+            np.moveaxis(known.reshape((1,) * (rank - len(shape)) + known.shape), 1, -1),
+            str(known.dtype),
+        )
+    whole = relax.op.expand_dims(expr, [*range(rank - len(shape))]) if len(shape) < rank else expr
+    return permuted(whole, _last(rank))

@@ -1,1 +1,0 @@
-"""Chooses the calls that become generated kernels, and brings them into the form for that."""

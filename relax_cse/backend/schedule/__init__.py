@@ -1,1 +1,0 @@
-"""Turns the plain loops of a kernel into fast ones."""

@@ -1,0 +1,1 @@
+"""Reads and mends TVM's kernels, for any target."""
