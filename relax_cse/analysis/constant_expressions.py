@@ -19,7 +19,10 @@ _SCALARS = (tirx.IntImm, tirx.FloatImm, tvm.ir.StringImm)
 
 
 class ConstantExpressions:
-    """No value is over `largest` bytes, unless it takes the place of a constant that large."""
+    """No value is over `largest` bytes, unless it takes the place of a constant that large.
+
+    With `may_rearrange`, it may also be as large as all its operands together.
+    """
 
     def __init__(
         self,
@@ -27,7 +30,9 @@ class ConstantExpressions:
         analysis: Analysis,
         largest: int,
         failure: Callable[[Node], Reason | None],
+        may_rearrange: bool = False,
     ) -> None:
+        self._may_rearrange = may_rearrange
         self._graph = graph
         self._analysis = analysis
         self._effects = analysis.effects
@@ -45,7 +50,7 @@ class ConstantExpressions:
 
     def inputs(self, node: Node) -> list[Node]:
         """The other expressions that `node` reads."""
-        return [each.definition for each in _leaves(node) if each.definition in self.hazards]
+        return [each.definition for each in leaves(node) if each.definition in self.hazards]
 
     def growth(self, node: Node) -> int:
         return max(0, size_in_bytes(node.ty) - self._frees[node])
@@ -74,11 +79,12 @@ class ConstantExpressions:
             return
         if not _is_static_tensor(node.ty) or (node.kind is CALL and not self._is_computable(node)):
             return
-        frees = max((self._freed(each) for each in _leaves(node)), default=0)
+        frees = max((self._freed(each) for each in leaves(node)), default=0)
         found = hazards(node)
+        read = sum(size_in_bytes(each.ty) for each in {*leaves(node)}) if self._may_rearrange else 0
         if written := self._effects.result_written(node):
             self.refusals[node] = written
-        elif size_in_bytes(node.ty) > max(self._largest, frees):
+        elif size_in_bytes(node.ty) > max(self._largest, frees, read):
             self.refusals[node] = Obstacle(Reason.TOO_LARGE, node)
         elif self._effects.may_be_pooled(node.ty):
             self.refusals[node] = Obstacle(Reason.RESULT_WRITTEN, node)
@@ -119,7 +125,7 @@ def read_by(node: Node) -> Sequence[Node]:
     return node.operands if facts_of(node.op).reads_first else node.operands[1:]
 
 
-def _leaves(node: Node) -> list[Node]:
+def leaves(node: Node) -> list[Node]:
     return [
         leaf
         for operand in read_by(node)

@@ -28,7 +28,9 @@ from relax_cse.backend.graph import (
     workarounds,
 )
 from relax_cse.backend.graph.raising import raising
+from relax_cse.backend.graph.specialising import specialise_loops
 from relax_cse.backend.graph.splitting import split_at_contraction
+from relax_cse.backend.graph.state import update_state_in_place
 from relax_cse.backend.graph.transposes import absorb_transposes
 from relax_cse.backend.scheduling import is_scalar_function, schedule_kernel, schedule_kernels
 from relax_cse.backend.tir import sums
@@ -136,6 +138,7 @@ class Lowering:
             generator = Generator(registers, self._refused)
             yield from self._to_forms(registers)
             yield functools.partial(self._generated, generator, select.FOR_OPS)
+            yield self._optional("UpdateState", update_state_in_place)
         if self._schedule:
             yield self._optional("AbsorbTransposes", absorb_transposes)
         yield _rules("AvoidFaults", workarounds.copy_pooled_results)
@@ -156,6 +159,7 @@ class Lowering:
     def _to_forms(self, registers: targets.Registers) -> Iterator[Stage]:
         """Those that the generated kernels look for."""
         if self._optimize is not False:
+            yield specialise_loops
             yield self._optional("Prepare", *_LAST_BITS)
             yield self._optional("Spell", spelling.spell_batch_norm)
         yield self._optional("Spell", spelling.spell_attention, spelling.fill_by_shape)

@@ -8,9 +8,10 @@ import tvm
 from tvm import relax
 
 from relax_cse.analysis import types
-from relax_cse.analysis.constant_expressions import ConstantExpressions
+from relax_cse.analysis.constant_expressions import ConstantExpressions, leaves
 from relax_cse.analysis.cost import CHEAP, size_in_bytes
 from relax_cse.ir.edits import Rewrite
+from relax_cse.ir.ffi import handle
 from relax_cse.ir.graph import ALIAS, CAST, TUPLE, Node
 from relax_cse.ops.reasons import Reason
 from relax_cse.passes.evaluation import Evaluator, Job, evaluate, evaluate_with_tvm, first_failure
@@ -56,13 +57,15 @@ def folding(max_growth: int = MAX_GROWTH, evaluator: Evaluator | None = None) ->
 
 
 def _fold(sweep: Sweep, budget: int, evaluator: Evaluator) -> None:
-    def plan(largest: int) -> list[_Plan]:
-        return [_Plan(each, largest, sweep.notes) for each in sweep.rewriters.values()]
+    def plan(largest: int, may_rearrange: bool = False) -> list[_Plan]:
+        return [_Plan(x, largest, sweep.notes, may_rearrange) for x in sweep.rewriters.values()]
 
     # Folding only as many as fit would let each further run spend the budget again.
-    plans = plan(budget)
-    if sum(each.growth for each in plans) > budget:
-        plans = plan(min(budget, _TINY))
+    plans = plan(budget, may_rearrange=True)
+    if _net_growth(plans) > budget:
+        plans = plan(budget)
+        if sum(each.growth for each in plans) > budget:
+            plans = plan(min(budget, _TINY))
     jobs = [job for each in plans for job in each.jobs]
     wanted = [node for each in plans for node in each.wanted]
     try:
@@ -73,6 +76,17 @@ def _fold(sweep: Sweep, budget: int, evaluator: Evaluator) -> None:
     values = dict(zip(wanted, tensors, strict=True))
     for each in plans:
         each.apply(values)
+
+
+def _net_growth(plans: list["_Plan"]) -> int:
+    """The new constants, less those that nothing names any more, as when weights are reordered."""
+    if not any(each.jobs for each in plans):
+        return 0
+    consumed = {key: size for each in plans for key, size in each.consumed().items()}
+    remaining = {key for each in plans for key in each.remaining()}
+    return sum(each.stored for each in plans) - sum(
+        consumed[x] for x in consumed.keys() - remaining
+    )
 
 
 def _signature(node: Node) -> Hashable:
@@ -90,12 +104,18 @@ def _known_to_fail(notes: set[Any], node: Node) -> Reason | None:
 class _Plan:
     """What to evaluate in one function, and which of the values to keep."""
 
-    def __init__(self, rewriter: Rewriter, largest: int, notes: set[Any]) -> None:
+    def __init__(
+        self, rewriter: Rewriter, largest: int, notes: set[Any], may_rearrange: bool
+    ) -> None:
         """`notes` holds the variables and signatures that earlier sweeps have failed on."""
         self._rewriter = rewriter
         self._notes = notes
         self._found = found = ConstantExpressions(
-            rewriter.graph, rewriter.analysis, largest, functools.partial(_known_to_fail, notes)
+            rewriter.graph,
+            rewriter.analysis,
+            largest,
+            functools.partial(_known_to_fail, notes),
+            may_rearrange,
         )
         self._kept: list[Node] = []
         self.jobs: list[Job] = []
@@ -114,9 +134,21 @@ class _Plan:
         self.jobs.reverse()
         risky = [hazard.operand.definition for job in self.jobs for hazard in job.hazards]
         self.wanted = list(dict.fromkeys([*self._kept, *risky]))
-        self.growth = sum(
-            found.growth(node) for node in self._kept if size_in_bytes(node.ty) > _TINY
-        )
+        large = [node for node in self._kept if size_in_bytes(node.ty) > _TINY]
+        self.growth = sum(map(found.growth, large))
+        self.stored = sum(size_in_bytes(node.ty) for node in large)
+        self._named = named
+
+    def consumed(self) -> dict[int, int]:
+        """By handle, the size of each constant that a job reads."""
+        read = (leaf.definition for job in self.jobs for leaf in leaves(job.node))
+        return {handle(x.expr.value): size_in_bytes(x.ty) for x in read if x.is_tensor_constant}
+
+    def remaining(self) -> set[int]:
+        """The handles of the constants that the function will still name."""
+        nodes = self._rewriter.graph.nodes
+        named = self._named if self._found.hazards else [x for n in nodes for x in (n, *n.operands)]
+        return {handle(x.definition.expr.value) for x in named if x.definition.is_tensor_constant}
 
     def _can_store(self, node: Node) -> bool:
         # TVM cannot compile some casts of a constant: it frees a value that has no register.

@@ -97,6 +97,19 @@ def rules(registers: Registers) -> list[Rule]:
             [*map(left.index, sorted(left))],
         )
 
+    @rule("relax.take", of=PERMUTE)
+    def take_channels_last(call: relax.Call, graph: RuleGraph) -> relax.Expr | None:
+        """take(to_first(x), i, axis) = to_first(take(x, i, axis - 1)), as in a resize"""
+        x, indices = call.args
+        rank = len(graph.shape(x))
+        if rank < 4 or call.attrs.axis is None or getattr(indices.ty, "ndim", 0) != 1:
+            return None
+        (axis,) = axes(graph, call.attrs.axis, x)
+        if axis < 2 or not is_turned(graph, x, rank):
+            return None
+        taken = with_operands(call, graph.producer(x).args[0], indices, axis=axis - 1)
+        return permuted(taken, _first(rank))
+
     @rule(*CONVOLUTIONS)
     def convolve_channels_last(call: Any, graph: RuleGraph) -> Any:
         """conv(x, w) = to_first(conv(to_last(x), w))"""
@@ -114,7 +127,7 @@ def rules(registers: Registers) -> list[Rule]:
         new = with_operands(call, x, w, data_layout=image, kernel_layout=kernel, out_layout=image)
         return permuted(new, [*map(image.index, attrs.out_layout)])
 
-    return [convolve_channels_last, join_permutes, keep_channels_last]
+    return [convolve_channels_last, join_permutes, keep_channels_last, take_channels_last]
 
 
 def _first(rank: int) -> list[int]:

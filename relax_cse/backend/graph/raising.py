@@ -6,6 +6,7 @@ A kernel's body suggests some calls. One counts only if TVM makes that very kern
 import contextlib
 import functools
 import itertools
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
@@ -147,14 +148,20 @@ def _by_operations() -> dict[frozenset[str], list[tuple[str, int]]]:
     """The elementwise ops that have no attributes, each with its number of operands."""
     found = defaultdict(list)
     for name in sorted(ELEMENTWISE):
-        known = tvm.ir.Op.get(name)
-        dtypes = ["bool" if "logical" in name else "float32"] * int(known.num_inputs)
-        if name == "relax.where":
-            dtypes[0] = "bool"
+        known, dtypes = tvm.ir.Op.get(name), _sample_dtypes(name)
         sample = call_op(name, *(relax.Var("x", relax.TensorType([2], x)) for x in dtypes))
         if not known.attrs_type_key and (made := legalised(sample)) is not None:
             found[_operations(made[0])].append((name, len(dtypes)))
     return found
+
+
+def _sample_dtypes(name: str) -> list[str]:
+    if name == "relax.where":
+        return ["bool", "float32", "float32"]
+    dtype = (
+        "bool" if "logical" in name else "int32" if re.search("bitwise|shift", name) else "float32"
+    )
+    return [dtype] * int(tvm.ir.Op.get(name).num_inputs)
 
 
 def _convolutions(graph: RuleGraph, kernel: Any, x: Any, w: Any) -> Iterator[Any]:

@@ -218,6 +218,15 @@ def row(x: Tensor, index: Dim, axis: int = 0) -> Tensor:
     return squeeze(narrow(x, axis, index, 1), axis)
 
 
+def rows(x: Tensor) -> list[Tensor]:
+    """All slices along the first axis, from one kernel, so that their users' kernels are alike."""
+    count = int(x.shape[0])
+    if count < 2 or x.known is not None or 0 in x.shape:
+        return [row(x, index) for index in range(count)]
+    parts = current().bind(relax.op.split(x.expr, count, 0))
+    return [squeeze(emit(relax.TupleGetItem(parts, index)), 0) for index in range(count)]
+
+
 def slice_axis(x: Tensor, axis: int, start: Dim, end: Dim, step: Dim = 1) -> Tensor:
     """As in Python: a negative bound counts from the end, and one beyond either end is clamped."""
     return narrow(x, axis, *slice_range(x.shape[x.axis(axis)], start, end, step), step)

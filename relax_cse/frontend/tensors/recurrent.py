@@ -1,5 +1,6 @@
 """The cells of recurrent layers, and their run over a sequence of any length."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 from relax_cse.frontend.tensors import control, layout
@@ -13,6 +14,8 @@ Projection = Callable[[Tensor], Tensor]  # of an input or a state, to a block fo
 # From the projected input of one step and the state, to the next, whose first part is the output.
 Cell = Callable[[Tensor, Sequence[Tensor]], list[Tensor]]
 
+_UNROLLED = 16  # steps in one pass of the loop, which costs as much as several of them
+
 
 def projection(weight: Tensor, bias: Tensor | None) -> Projection:
     return lambda x: linear(x, weight, bias)
@@ -24,16 +27,31 @@ def run(
     """`x` is (time, batch, gates). Past its length, a sequence keeps its state and gives zeros."""
     count = x.shape[0]
 
-    def step(index: Dim, old: list[Tensor]) -> control.Step:
-        time = count - 1 - index if backwards else index
-        new = cell(layout.row(x, time), old)
+    def advance(time: Dim, given: Tensor, old: list[Tensor]) -> control.Step:
+        new = cell(given, old)
         if lengths is None:
             return control.Step(new, new[:1])
         is_live = layout.unsqueeze(lengths.astype("int64") > time, 1)
         kept = [where(is_live, a, b) for a, b in zip(new, old, strict=True)]
         return control.Step(kept, [where(is_live, new[0], 0)])
 
-    last, (outputs,) = control.loop(count, [held(s, (x.shape[1], s.shape[1])) for s in state], step)
+    def block(done: Dim, size: int, index: Dim, now: Sequence[Tensor]) -> control.Step:
+        """`size` steps. Their outputs are in the order of the steps."""
+        first = done + index * size
+        start = count - first - size if backwards else first
+        rows, outputs = layout.rows(layout.narrow(x, 0, start, size)), []
+        for step in reversed(range(size)) if backwards else range(size):
+            now, (output,), _ = advance(start + step, rows[step], [*now])
+            outputs.append(output)
+        return control.Step(now, [layout.stack(outputs, 0)])
+
+    last, parts = [held(s, (x.shape[1], s.shape[1])) for s in state], []
+    blocks, rest = count // _UNROLLED, count % _UNROLLED
+    for done, size, repeats in (0, _UNROLLED, blocks), (count - rest, 1, rest):
+        if repeats != 0 or (count == 0 and size == 1):
+            last, (outputs,) = control.loop(repeats, last, functools.partial(block, done, size))
+            parts.append(layout.reshape(outputs, [repeats * size, *outputs.shape[2:]]))
+    outputs = layout.concat(parts, 0)
     return layout.flip(outputs, 0) if backwards else outputs, last
 
 

@@ -49,11 +49,23 @@ def interpolated(x: Tensor, axis: int, centres: Tensor, how: Filter) -> Tensor:
     if how.excludes_outside or how.narrowing is not None:
         sums = reductions.total(weights, [1], True)
         weights = weights / where(equal(sums, 0), 1, sums)
-    weights = layout.unsqueeze(weights.astype(x.dtype), *range(2, 1 + x.ndim - axis))
-    terms = nearest(x, axis, places) * weights
-    if how.is_copy is not None and not (how.is_copy.is_constant and not how.is_copy.known):
-        terms = where(how.is_copy & equal(weights, 0), 0, terms)
-    return reductions.total(terms, [axis + 1])
+
+    def weighted(places: Tensor, weights: Tensor) -> Tensor:
+        trailing = range(weights.ndim, weights.ndim + x.ndim - 1 - axis)
+        weights = layout.unsqueeze(weights.astype(x.dtype), *trailing)
+        terms = nearest(x, axis, places) * weights
+        if how.is_copy is None or (how.is_copy.is_constant and not how.is_copy.known):
+            return terms
+        return where(how.is_copy & equal(weights, 0), 0, terms)
+
+    if how.narrowing is not None:
+        return reductions.total(weighted(places, weights), [axis + 1])
+    # Two or four taps, one by one, make an elementwise kernel that stores no terms.
+    count = int(places.shape[1])
+    first, *others = (
+        weighted(layout.row(places, i, 1), layout.row(weights, i, 1)) for i in range(count)
+    )
+    return sum(others, first)
 
 
 def _cubic(d: Tensor, a: float) -> Tensor:
