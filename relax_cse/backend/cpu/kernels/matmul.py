@@ -28,7 +28,7 @@ from relax_cse.backend.cpu.kernels.operands import (
     tensors,
 )
 from relax_cse.backend.cpu.kernels.panels import Packed
-from relax_cse.backend.cpu.kernels.tile import Tile
+from relax_cse.backend.cpu.kernels.tile import Ahead, Tile
 from relax_cse.sizes.arithmetic import Size, equal, nominal
 
 _PANEL_BYTES = 24 << 10  # of a first cache of 32 KiB or more
@@ -97,6 +97,7 @@ def matmul(
     passes = choice(is_streamed, 1, ceil_div(sizes.depth, longest))
     depth_each = code.let(ceil_div(ceil_div(sizes.depth, most(passes, 1)), unit) * unit)
     is_one_pass = equal(passes, 1)
+    soon_needed = _streams_of(output) if is_one_pass and not is_by_columns else []
 
     with code.tasks(sizes.batch * down * across, math.prod(sizes) // 8) as task:
         batch, place = code.let(task // (down * across)), task % (down * across)
@@ -117,6 +118,11 @@ def matmul(
             depth = code.let(extent_from(sizes.depth, depth_each, start))
 
             def finish(row: Index, column: int, total: Any) -> None:
+                for x in soon_needed:
+                    offset = x.fixed(code, (batch, top + row)).offset + column
+                    code.prefetch(
+                        code.buffer(x.tensor), offset + (first_panel + panel) * tile.width
+                    )
                 at = code.vector(row * pitch + panel * tile.width + column)
                 code.store(sums, at, total if is_one_pass else tile.add(sums[at], total))
 
@@ -134,8 +140,14 @@ def matmul(
             if isinstance(right, Packed):
                 number = (0 if right.is_shared else batch * panels) + first_panel + panel
                 base = code.let((number * sizes.depth + start) * tile.width)
-                lead = choice(is_streamed, _LEAD_BYTES // right.itemsize, sizes.depth * tile.width)
-                ahead = right.prefetcher(code, code.let(base + lead))
+                # The next panel, or the first one's next slice, or else the next task's first.
+                is_last = panel + 1 >= own_panels
+                again = depth_each - (own_panels - 1) * sizes.depth
+                wrapped = choice(start + depth < sizes.depth, again, sizes.depth - start)
+                lead = choice(is_last, wrapped, sizes.depth) * tile.width
+                lead = choice(is_streamed, _LEAD_BYTES // right.itemsize, lead)
+                tiles = most(rows_each // tile.height, 1)
+                ahead = right.prefetcher(code, code.let(base + lead), depth, tiles)
                 _multiply_packed(code, right, base, depth, ahead, copy, is_streamed, multiply)
             else:
                 span = _Span(start, depth, code.let((first_panel + panel) * tile.width))
@@ -168,7 +180,7 @@ def _multiply_packed(
     right: Packed,
     base: Index,
     depth: Index,
-    ahead: Callable[[Index], None],
+    ahead: Ahead,
     copy: Any,
     is_streamed: Any,
     multiply: Callable[..., None],
@@ -185,6 +197,16 @@ def _multiply_packed(
         multiply(copy.__getitem__, 0, ahead)
 
     code.either(copy is None or is_streamed, directly, through_copy)
+
+
+def _streams_of(output: Output) -> list[Strided]:
+    """The result and any residual. A shallow product would wait for them as long as it computes."""
+    return [
+        x
+        for x in (output.place, *tensors(output.epilogue))
+        if x.tensor is not COUNT and x.axes[1] and not equal(x.stride(1), 0)
+        if len(x.axes[2]) == 1 and equal(x.stride(2), 1)
+    ]
 
 
 def _is_stored_by_columns(sizes: Sizes, output: Output) -> bool:

@@ -1,13 +1,13 @@
 """A constant right operand, stored in the order in which the tiles of a matmul read it."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tvm import relax, tirx
 
 from relax_cse.analysis import types
-from relax_cse.backend.cpu.kernels.code import Code, Index, least, most
+from relax_cse.backend.cpu.kernels.code import Code, Index, ceil_div, least, most
 from relax_cse.backend.cpu.kernels.operands import Strided
+from relax_cse.backend.cpu.kernels.tile import Ahead
 from relax_cse.sizes.arithmetic import Size
 
 _LINE_BYTES = 64
@@ -40,12 +40,16 @@ class Packed(NamedTuple):
             return tirx.reinterpret(f"float32{vector}", value.astype(f"uint32{vector}") << 16)
         return value.astype(f"float32{vector}") if dtype == "float16" else value
 
-    def prefetcher(self, code: Code, base: Index) -> Callable[[Index], None]:
-        """For a step in the depth, it asks for that row of the panel at `base`."""
+    def prefetcher(self, code: Code, base: Index, depth: Index, tiles: Index) -> Ahead:
+        """Asks for `depth` rows of the panel at `base`, evenly over the steps of so many tiles.
 
-        def ahead(k: Index) -> None:
-            for column in range(0, self.width, _LINE_BYTES // self.itemsize):
-                code.prefetch(code.buffer(self.tensor), base + k * self.width + column)
+        Memory could not keep up with the first tile alone.
+        """
+        stride, line = code.let(ceil_div(self.width, most(tiles, 1))), _LINE_BYTES // self.itemsize
+
+        def ahead(tile: Index, k: Index) -> None:
+            for offset in range(0, stride if type(stride) is int else self.width, line):
+                code.prefetch(code.buffer(self.tensor), base + (tile * depth + k) * stride + offset)
 
         return ahead
 

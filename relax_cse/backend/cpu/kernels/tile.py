@@ -12,6 +12,8 @@ from relax_cse.sizes.arithmetic import Size
 
 _IN_FLIGHT = 8  # two multiply-add units with a latency of four cycles need so many sums
 
+Ahead = Callable[[Index, Index], None]  # is told the number of a tile, and a step in the depth
+
 
 class Tile(NamedTuple):
     height: int
@@ -55,7 +57,7 @@ class Tile(NamedTuple):
         left: Callable[[Index], Callable[[Index], Any]],
         right: Callable[[Index, int], Any],
         finish: Callable[[Index, int, Any], None],
-        ahead: Callable[[Index], None] | None = None,
+        ahead: Ahead | None = None,
     ) -> None:
         """`finish(row, column, sum)` with the sums over k of `left(row)(k) * right(k, column)`.
 
@@ -70,6 +72,7 @@ class Tile(NamedTuple):
             return self.add(total, wrapping(tirx.Mul(a, b)) if self.dtype == "int32" else a * b)
 
         def tile(first: Index, height: int) -> None:
+            number = code.let(first // self.height)
             readers = [left(first + row) for row in range(height)]
             # Steps that do not wait on one another.
             ways = max(_IN_FLIGHT // (height * self.vectors), 1)
@@ -82,7 +85,7 @@ class Tile(NamedTuple):
             def step(k: Index, totals: list[Any]) -> None:
                 vectors = [code.let(right(k, column)) for column in columns]
                 if ahead:
-                    ahead(k)
+                    ahead(number, k)
                 for total, read in zip(totals, readers, strict=True):
                     scalar = tirx.Broadcast(read(k), code.lanes)
                     for at, vector in zip(map(code.vector, columns), vectors, strict=True):
@@ -99,8 +102,8 @@ class Tile(NamedTuple):
                     first_sum, *others = (way[row][code.vector(column)] for way in sums)
                     finish(first + row, column, functools.reduce(self.add, others, first_sum))
 
-        with code.loop(rows // self.height) as number:
-            tile(number * self.height, self.height)
+        with code.loop(rows // self.height) as whole:
+            tile(whole * self.height, self.height)
         done = code.let(rows // self.height * self.height)
         if type(rows) is int:
             for height in filter(None, [rows - done]):

@@ -124,6 +124,10 @@ def convolution(
         own_panels = extent_from(panels, panels_each, first_panel)
         with code.loop(PLACES) as place, code.loop(code.let(own_panels)) as panel:
             base = code.let((place * panels + first_panel + panel) * inputs * tile.width)
+            # After its last panel, a task goes on to its first at the next place.
+            skipped = choice(panel + 1 < own_panels, 1, panels - own_panels + 1)
+            following = code.let(base + skipped * inputs * tile.width)
+            ahead = weights.spread.prefetcher(code, following, inputs, most_rows // tile.height)
             corner = code.let(place * made + panel * tile.width)
             tile.multiply(
                 code,
@@ -134,7 +138,7 @@ def convolution(
                 lambda row, column, total: code.store(
                     sums, code.vector(corner + row * pitch + column), total
                 ),
-                weights.spread.prefetcher(code, base + inputs * tile.width),
+                ahead,
             )
 
         first, results = code.let(first_panel * tile.width), code.scratch(4 * pitch)
