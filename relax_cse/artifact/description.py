@@ -11,8 +11,10 @@ from ..support.errors import InputError
 
 FUNCTION = "relax_cse_description"
 INITIAL_STATE = "initial_state"  # the function that gives the first values of any state
-# The latest. A library states the lowest that a reader needs: 2 for state or outside weights.
-FORMAT = 2
+TRANSFORM = "transform_params"  # the one that prepares weights which come with `Model`
+# The latest. A library states the lowest that a reader needs: 2 for state or outside weights, and
+# 3 for weights that are to be prepared.
+FORMAT = 3
 
 
 class Port(NamedTuple):
@@ -47,6 +49,7 @@ class Description(NamedTuple):
     manifest: Mapping[str, Any] | None = None  # of any weights that are outside
     tvm: str | None = None  # the version that built it
     is_reentrant: bool = False  # whether calls may overlap, since none writes to a constant
+    prepared: tuple[Port, ...] = ()  # the weights that the model must be given
 
 
 def parsed(text: str, source: str) -> Description:
@@ -64,6 +67,7 @@ def parsed(text: str, source: str) -> Description:
         facts.get("weights"),
         facts.get("tvm"),
         facts.get("reentrant", model.is_isolated and not others),
+        _ports(facts.get("prepared", [])),
     )
 
 

@@ -5,14 +5,18 @@ from collections.abc import Mapping
 from typing import Any
 
 import tvm
+from tvm import relax
 from tvm.target import Target
 
+from relax_cse.analysis import types
+from relax_cse.analysis.module import analyse
+from relax_cse.artifact.description import TRANSFORM
 from relax_cse.backend import description, fallbacks, targets
 from relax_cse.backend.cpu.generate import body_of
 from relax_cse.backend.executable import Executable, Linker
 from relax_cse.backend.lowering import Lowering, lower
 from relax_cse.backend.tir.stages import RULE
-from relax_cse.ir.program import Program
+from relax_cse.ir.program import Program, functions_of
 from relax_cse.pipeline.well_formed import diagnostic
 from relax_cse.support.arguments import flag
 from relax_cse.support.collector import paused_collector
@@ -25,6 +29,7 @@ def build(
     optimize: bool | tvm.transform.Pass = True,
     schedule: bool = True,
     fast_math: bool = False,
+    prepare_weights: bool = False,
     params: Mapping[str, Any] | None = None,
     exec_mode: str = "bytecode",
     system_lib: bool | None = None,
@@ -37,6 +42,7 @@ def build(
         optimize: Whether to apply `Optimize` first, or a pass to apply in its place.
         schedule: Whether to fuse kernels and give them vector instructions and threads.
         fast_math: As for `Optimize`. It also lets CUDA's compiler approximate.
+        prepare_weights: Whether the parameters past `num_input` are given once, to `Model`.
         params, exec_mode, system_lib: As for `tvm.relax.build`.
     """
     check_module("mod", mod)
@@ -45,7 +51,11 @@ def build(
     if exec_mode not in ("bytecode", "compiled"):
         raise ValueError(f'exec_mode must be "bytecode" or "compiled", not {exec_mode!r}')
     options = {"params": dict(params or {}), "exec_mode": exec_mode, "system_lib": system_lib}
-    lowering_without = functools.partial(Lowering, resolved, optimize, schedule, fast_math)
+    flag("prepare_weights", prepare_weights)
+    prepared = _with_weights_apart(mod) if prepare_weights else None
+    lowering_without = functools.partial(
+        Lowering, resolved, optimize, schedule, fast_math, prepared
+    )
     lowering = lowering_without()
     lowered = lowering.run(mod)
     try:
@@ -66,10 +76,32 @@ def _linked(
     source: tvm.IRModule, lowering: Lowering, lowered: tvm.IRModule, target: Target, options: Any
 ) -> Executable:
     facts = description.facts_of(source, target, lowering.isolated, lowering.is_reentrant)
+    if facts is not None and lowering.prepared is not None:
+        facts = description.with_prepared(facts, int(source[lowering.prepared].attrs["num_input"]))
     executable = Linker(lowered, facts, target, options).executable(lowering.report)
     names = (kernel.name for kernel in lowering.report.kernels)
     executable._kernels = tvm.IRModule({name: lowering.unscheduled[name] for name in names})
     return executable
+
+
+def _with_weights_apart(mod: tvm.IRModule) -> str:
+    """The name of the model's function, once it is known that its weights can be prepared."""
+    name = description.entry(mod)
+    function = mod[name] if name else None
+    count = int(function.attrs.get("num_input", len(function.params))) if function else 0
+    if name is None or function is None or count >= len(function.params):
+        raise ValueError("prepare_weights needs a function with parameters past its `num_input`")
+    if TRANSFORM in functions_of(mod):
+        raise ValueError(f"prepare_weights makes a function `{TRANSFORM}`, and the module has one")
+    analysis = analyse(mod)
+    for weight in analysis.program.graphs[name].root.bodies[0].params[count:]:
+        if types.static_extents(weight.ty) is None or type(weight.ty) is not relax.TensorType:
+            raise ValueError(f"the weight `{weight.var.name}` must be a tensor of fixed shape")
+        if analysis.effects.is_target(weight):
+            raise ValueError(
+                f"the weight `{weight.var.name}` may be written, so cannot be prepared"
+            )
+    return name
 
 
 def check_module(label: str, mod: Any) -> None:

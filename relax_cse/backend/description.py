@@ -131,8 +131,17 @@ def _signature(function: relax.Function, is_isolated: bool) -> Facts:
     return {"inputs": inputs, "outputs": outputs, "state": state(function), "isolated": is_isolated}
 
 
+def with_prepared(facts: Facts, count: int) -> Facts:
+    """The model's inputs past `count` go through `transform_params`."""
+    return facts | {
+        "format": 3,
+        "inputs": facts["inputs"][:count],
+        "prepared": facts["inputs"][count:],
+    }
+
+
 def with_weights(facts: Facts, manifest: Any) -> Facts:
-    return facts | {"format": 2, "weights": manifest}
+    return facts | {"format": max(facts["format"], 2), "weights": manifest}
 
 
 def attached(lowered: tvm.IRModule, facts: Facts | None) -> tvm.IRModule:

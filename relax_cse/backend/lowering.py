@@ -17,6 +17,7 @@ from relax_cse.backend import fallbacks, targets
 from relax_cse.backend.build_report import BuildReport, failure
 from relax_cse.backend.cpu import select
 from relax_cse.backend.cpu.generate import Generator
+from relax_cse.backend.cpu.sites.weights import Weights
 from relax_cse.backend.graph import (
     channels_last,
     closures,
@@ -36,6 +37,7 @@ from relax_cse.backend.scheduling import is_scalar_function, schedule_kernel, sc
 from relax_cse.backend.tir import sums
 from relax_cse.ir.graph import CALL
 from relax_cse.ir.program import Program, entry_points
+from relax_cse.passes.lifting import LiftTransformParams
 from relax_cse.passes.steps.parallel_matmuls import merge_matmuls
 from relax_cse.pipeline.optimize import Optimize
 from relax_cse.rewrite.recipe import PassError, Recipe
@@ -59,7 +61,7 @@ Stage = Callable[[tvm.IRModule], tvm.IRModule]
 class Lowering:
     """One module on its way to a target. The stages leave their findings here.
 
-    `refused` is as for `Generator`.
+    `prepared` is as for `Weights`, and `refused` as for `Generator`.
     """
 
     def __init__(
@@ -68,10 +70,12 @@ class Lowering:
         optimize: bool | tvm.transform.Pass,
         schedule: bool,
         fast_math: bool = False,
+        prepared: str | None = None,
         refused: Collection[Hashable] = (),
     ) -> None:
         self._target, self._optimize, self._refused = target, optimize, refused
         self._schedule, self._fast_math = schedule, fast_math
+        self.prepared = prepared
         self._is_gpu = targets.is_gpu(target)
         self._generates = schedule and target.kind.name == "llvm"
         self.unscheduled = tvm.IRModule()
@@ -135,10 +139,12 @@ class Lowering:
         yield relax.backend.DispatchSortScan()
         if self._generates:
             registers = targets.registers(self._target)
-            generator = Generator(registers, self._refused)
+            generator = Generator(registers, Weights(self.prepared), self._refused)
             yield from self._to_forms(registers)
             yield functools.partial(self._generated, generator, select.FOR_OPS)
             yield self._optional("UpdateState", update_state_in_place)
+        if self.prepared is not None:
+            yield LiftTransformParams([self.prepared])
         if self._schedule:
             yield self._optional("AbsorbTransposes", absorb_transposes)
         yield _rules("AvoidFaults", workarounds.copy_pooled_results)

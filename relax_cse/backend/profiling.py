@@ -57,19 +57,24 @@ def kernel_table(found: Profile) -> Table:
 
 
 def profile(
-    executable: Executable, inputs: Mapping[str, Any], threads: int | None = None
+    executable: Executable,
+    inputs: Mapping[str, Any],
+    threads: int | None = None,
+    *,
+    weights: Mapping[str, Any] | None = None,
 ) -> Profile:
     """Time each kernel within whole calls, so that it finds the caches as it does in use.
 
     Args:
         executable: What `build` returns.
-        inputs, threads: As for `Model`.
+        inputs, threads, weights: As for `Model`.
     """
     if not isinstance(executable, Executable):
         raise TypeError(f"only what `build` returns can be profiled, not {executable!r}")
     pools.check(threads)
     library = opened(executable)
     device = library.device_named()
+    library = library.given(weights, device)
     arguments = [placed(*each, device) for each in checked(library.model.inputs, inputs)]
     kernels = {var.name_hint: each for var, each in executable._kernels.functions_items()}
     times: defaultdict[tuple[tuple[str, Any], int], list[float]] = defaultdict(list)
@@ -95,7 +100,9 @@ def profile(
         while (rounds := rounds + 1) <= _ROUNDS or time.perf_counter() < end:
             state = thread.submit(library.initial_state, untimed, device).result()
             launches.clear()
-            thread.submit(machine[library.description.function], *arguments, *state).result()
+            thread.submit(
+                library.bound(machine, library.description.function, device), *arguments, *state
+            ).result()
     best: defaultdict[tuple[str, Any], list[float]] = defaultdict(list)
     for ((name, shapes), _), seconds in times.items():
         best[name, shapes].append(min(seconds))

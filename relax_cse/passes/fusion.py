@@ -12,12 +12,13 @@ from relax_cse.analysis import types
 from relax_cse.ir import ffi
 from relax_cse.ir.ffi import handle, items, op_name
 from relax_cse.ops.facts import Work, facts_of, ops_where
+from relax_cse.ops.faults import is_inline_scalar
 from relax_cse.rewrite.driver import Matcher
 from relax_cse.rewrite.graph import RuleGraph
 from relax_cse.rewrite.recipe import Recipe
 from relax_cse.rewrite.rewriter import Sweep
 from relax_cse.rewrite.rule import rule, step
-from relax_cse.rules.terms import has_shape_of, is_inline_scalar, sole_producer
+from relax_cse.rules.terms import has_shape_of, sole_producer
 from relax_cse.support.tvm_lock import building
 
 NAME = "relax_cse.FuseEpilogues"

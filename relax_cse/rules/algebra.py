@@ -11,6 +11,7 @@ from tvm.relax import op
 from relax_cse.analysis.types import is_integer_tensor
 from relax_cse.ir.ffi import items, op_name
 from relax_cse.ops.facts import facts_of
+from relax_cse.ops.faults import is_inline_scalar, wraps_when_inline
 from relax_cse.rewrite.graph import RuleGraph
 from relax_cse.rewrite.rule import family, rule
 from relax_cse.rules.layout import PERMUTE, RESHAPES, keeps_order
@@ -21,11 +22,9 @@ from relax_cse.rules.terms import (
     const,
     filled,
     has_shape_of,
-    is_inline_scalar,
     is_integer,
     sole_producer,
     with_operands,
-    wraps_when_inline,
 )
 
 SUBTRACT = "relax.subtract"

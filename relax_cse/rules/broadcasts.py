@@ -6,6 +6,7 @@ from tvm.relax import op
 from relax_cse.analysis.types import bits
 from relax_cse.ir.ffi import op_name
 from relax_cse.ops.facts import facts_of
+from relax_cse.ops.faults import changes_when_inline, is_inline_scalar, wraps_when_inline
 from relax_cse.rewrite.graph import RuleGraph
 from relax_cse.rewrite.rule import rule
 from relax_cse.rules.layout import BROADCAST
@@ -13,12 +14,10 @@ from relax_cse.rules.terms import (
     ELEMENTWISE,
     REDUCTIONS,
     along,
-    is_inline_scalar,
     is_integer,
     own_axes,
     sole_producer,
     with_operands,
-    wraps_when_inline,
 )
 from relax_cse.sizes.arithmetic import all_equal, equal
 
@@ -63,7 +62,7 @@ def _can_inline(graph: RuleGraph, name: str, scalar: relax.Expr) -> bool:
     """Whether `op` still builds, and gives the same bits, with the scalar written into it."""
     dtype, value = graph.dtype(scalar), graph.uniform(scalar)
     if "float" in dtype:
-        return facts_of(name).simplifies_only_zero and bool(value)
+        return not changes_when_inline(name, value)
     if value is None or name == "relax.astype":  # TVM refuses a scalar that a cast would wrap
         return False
     if name in ("relax.left_shift", "relax.right_shift"):

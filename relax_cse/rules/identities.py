@@ -8,9 +8,10 @@ from tvm.relax import op
 from relax_cse.analysis.types import is_integer_tensor
 from relax_cse.ir.ffi import op_name
 from relax_cse.ops.facts import facts_of, ops_where
+from relax_cse.ops.faults import is_inline_scalar
 from relax_cse.rewrite.graph import RuleGraph
 from relax_cse.rewrite.rule import Rule, family, rule
-from relax_cse.rules.terms import axes, has_shape_of, is_inline_scalar, op_named, size
+from relax_cse.rules.terms import axes, has_shape_of, op_named, size
 from relax_cse.sizes.arithmetic import equal
 
 _INVOLUTIONS = map(op_named, ops_where(lambda facts: facts.is_involution))

@@ -10,6 +10,7 @@ from tvm import relax
 from tvm.relax import op
 
 from relax_cse.ir.ffi import op_name
+from relax_cse.ops.faults import is_inline_scalar
 from relax_cse.rewrite.graph import RuleGraph
 from relax_cse.rewrite.patterns.equation import UNIFORM
 from relax_cse.rewrite.rule import Rule, family, rule
@@ -19,7 +20,6 @@ from relax_cse.rules.terms import (
     call_op,
     filled,
     has_shape_of,
-    is_inline_scalar,
     is_integer,
     is_only_used_here,
     op_named,

@@ -7,6 +7,7 @@ from tvm import relax
 from relax_cse.analysis.cost import size_in_bytes
 from relax_cse.ir.ffi import op_name
 from relax_cse.ops.facts import facts_of
+from relax_cse.ops.faults import is_inline_scalar
 from relax_cse.rewrite.graph import RuleGraph
 from relax_cse.rewrite.rule import rule
 from relax_cse.rules.layout import BROADCAST, PERMUTE, RESHAPES
@@ -14,7 +15,6 @@ from relax_cse.rules.slicing import CONCAT
 from relax_cse.rules.terms import (
     ELEMENTWISE,
     has_shape_of,
-    is_inline_scalar,
     is_integer,
     with_operands,
 )

@@ -13,6 +13,7 @@ from tvm.relax import op
 
 from relax_cse.analysis.live_memory import is_delayed_by_fusion, transposes_weight
 from relax_cse.ir.ffi import handle, op_name
+from relax_cse.ops.faults import is_inline_scalar
 from relax_cse.rewrite.graph import NoMatch, RuleGraph
 from relax_cse.rewrite.rule import rule
 from relax_cse.rules.layout import PERMUTE, RESHAPES, reshape
@@ -22,7 +23,6 @@ from relax_cse.rules.terms import (
     REDUCTIONS,
     ROW_OPS,
     along,
-    is_inline_scalar,
     is_integer,
     order,
     own_axes,

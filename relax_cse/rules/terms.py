@@ -9,7 +9,6 @@ import tvm
 import tvm_ffi
 from tvm import relax, tirx
 
-from relax_cse.analysis import types
 from relax_cse.ir import ffi
 from relax_cse.ops.facts import Work, facts_of, ops_where
 from relax_cse.rewrite.graph import NoMatch, RuleGraph
@@ -116,21 +115,6 @@ def scalar(graph: RuleGraph, expr: relax.Expr) -> Any:
     """The value of a tensor that has one element, and so gives a result no size of its own."""
     value = graph.uniform(expr)
     return value if value is not None and are_ones(graph.shape(expr)) else None
-
-
-def is_inline_scalar(expr: relax.Expr) -> bool:
-    """Lowering writes one into the kernel and simplifies with it, which may change the bits."""
-    return type(expr) is tvm.ir.GenericConst and getattr(expr.ty, "ndim", None) == 0
-
-
-def wraps_when_inline(dtype: str, value: Any) -> bool:
-    """Whether a sum or a product with this integer written into its kernel still wraps around.
-
-    LLVM is told that those of 32 bits or more do not overflow. So it takes `i + INT_MIN` for
-    `i | INT_MIN`, and `u + UINT_MAX` for `UINT_MAX`.
-    """
-    width = types.bits(dtype)
-    return width < 32 or (dtype.startswith("int") and bool(np.all(abs(value) < 2 ** (width - 1))))
 
 
 def is_integer(graph: RuleGraph, expr: relax.Expr) -> bool:

@@ -14,9 +14,9 @@ import tvm_ffi
 from tvm_ffi import Tensor
 
 from ..artifact import description, weights
-from ..artifact.description import INITIAL_STATE, Description, Port, Signature
+from ..artifact.description import INITIAL_STATE, TRANSFORM, Description, Port, Signature
 from ..support.errors import InputError, cause, explained
-from . import host, native, tensors
+from . import arguments, host, native, tensors, threads
 from .tensors import CPU
 
 if TYPE_CHECKING:
@@ -59,7 +59,25 @@ class Library(NamedTuple):
         """A function of a machine that runs this library, which is given its weights."""
         function, own = machine[name], self.weights.get(name, ())
         placed = [each if each.device == device else tensors.copy(each, device) for each in own]
-        return (lambda *arguments: function(*arguments, *placed)) if placed else function
+        return (lambda *inputs: function(*inputs, *placed)) if placed else function
+
+    def given(self, weights: Mapping[str, Any] | None, device: tvm_ffi.Device) -> "Library":
+        """With copies of the weights that it was built to be given, prepared for its kernels."""
+        ports, name = self.description.prepared, self.description.function
+        if bool(ports) != (weights is not None):
+            raise InputError(
+                f"{self.name} was built with prepare_weights, so it needs Model(..., weights=...)"
+                if ports
+                else f"{self.name} takes no weights. Build it with prepare_weights=True"
+            )
+        if weights is None:
+            return self
+        copies = tuple(arguments.placed(*x, device) for x in arguments.checked(ports, weights))
+        transform = self.bound(self.machine(device), TRANSFORM, device)
+        prepared, _ = threads.Runner(1).run(True, transform, copies)
+        return self._replace(
+            weights={**self.weights, name: [*prepared, *self.weights.get(name, ())]}
+        )
 
     def initial_state(self, machine: Any, device: tvm_ffi.Device) -> list[Tensor]:
         """Copies, since a function may give a constant."""

@@ -31,6 +31,7 @@ class Model:
         path_or_executable: A library that was exported, or what `build` returns.
         device: `"cpu"`, `"cuda"`, or one such as `"cuda:1"`.
         threads: How many cores each call uses. The default is all that this process may use.
+        weights: By name, for a library that was built with `prepare_weights`.
 
     Attributes:
         inputs, outputs: Each has a `name`, a `dtype` and a `shape`, in which a string is a symbol.
@@ -38,11 +39,17 @@ class Model:
     """
 
     def __init__(
-        self, path_or_executable: Source, device: str = "cpu", threads: int | None = None
+        self,
+        path_or_executable: Source,
+        device: str = "cpu",
+        threads: int | None = None,
+        *,
+        weights: Mapping[str, Any] | None = None,
     ) -> None:
         pools.check(threads)
-        self._library = library = opened(path_or_executable)
+        library = opened(path_or_executable)
         self._device = library.device_named(device)
+        self._library = library.given(weights, self._device)
         self._count = threads or pools.default_count()
         self._callers: dict[str | None, Caller] = {}
         self._state: list[Tensor] = []  # which the next call fills, if it is empty

@@ -109,7 +109,8 @@ class Case:
         rank = 2 if is_winograd else pick([1, 2, 2, 2, 3])
         plain, depthwise = (1, pick(SIZES), pick(SIZES)), (pick(SIZES), 1, 1)
         grouped = pick([2, 4]), pick([1, 3, 8]), pick([2, 5, 16])
-        groups, inputs, outputs = pick([plain, grouped, depthwise])
+        small = pick([2, 3, 9]), *[pick([2, 4, 8])] * 2
+        groups, inputs, outputs = pick([plain, grouped, depthwise, small])
         taps, strides, dilations, before, after = (
             [pick(choices) for _ in range(rank)]
             for choices in ([1, 3, 3, 2, 5], [1, 1, 2, 3], [1, 1, 2], [0, 1, 3], [0, 1, 2])

@@ -157,13 +157,10 @@ def test_a_rule_that_fails_gives_way(monkeypatch):
     def refuse(*_):
         raise RuntimeError("no")
 
-    mod = expression(*KERNELS["doubles"][1:])
-    monkeypatch.setattr(cpu, "contraction", refuse)
-    with pytest.warns(RuntimeWarning, match="`matmul` is not fully scheduled"):
-        assert str(check(mod).kernels[0]) == "matmul: reduction (tiling failed: no)"
+    mod = expression("R.sum(a, axis=0)", "9 7")
     monkeypatch.setattr(cpu.loops, "reduction", refuse)
-    with pytest.warns(RuntimeWarning, match="`matmul` is not fully scheduled"):
-        assert str(check(mod).kernels[0]) == "matmul: unscheduled (scheduling failed: no)"
+    with pytest.warns(RuntimeWarning, match="`sum` is built without a schedule"):
+        assert str(check(mod).kernels[0]) == "sum: unscheduled (scheduling failed: no)"
 
 
 @pytest.mark.parametrize(

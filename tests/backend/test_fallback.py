@@ -3,11 +3,13 @@
 import numpy as np
 import pytest
 import tvm
-from tvm import relax
+from tvm import relax, tirx
 
+import relax_cse
 from relax_cse import build
 from relax_cse.backend.cpu import loops
-from relax_cse.backend.graph import kernel_fusion
+from relax_cse.backend.cpu.kernels import rows
+from relax_cse.backend.graph import kernel_fusion, products
 from tests.backend.programs import arguments, assert_close, expression, run
 from tests.support.script import module
 
@@ -73,3 +75,36 @@ def test_what_tvm_fails_on_is_avoided(program):
     built, arrays = build(mod, optimize=False), arguments(mod)
     assert not built.report.unscheduled
     assert_close(run(built, arrays), run(tvm.compile(mod, "llvm"), arrays))
+
+
+def two_kernels():
+    mod = expression("R.matmul(R.nn.softmax(a) * a, b)", "5 16", "16 16")
+    built, (a, b) = build(mod), arguments(mod)
+    assert_close(run(built, [a, b])[:1], [np.exp(a) / np.exp(a).sum(1, keepdims=True) * a @ b])
+    return built.report, {rule for kernel in built.report.kernels for rule in kernel.rules}
+
+
+def test_a_generator_that_fails_costs_its_own_kernel(monkeypatch):
+    monkeypatch.setattr(rows, "softmax", lambda *_: 1 / 0)
+    with pytest.warns(RuntimeWarning, match="Generating a softmax failed"):
+        report, rules = two_kernels()
+    assert "matmul" in rules and "softmax" not in rules and len(report.notes) == 1
+
+
+def test_a_generated_kernel_that_does_not_compile_costs_only_itself(monkeypatch):
+    def uncompilable(code, *given):
+        softmax(code, *given)
+        code.store(code.buffer(None), code.vector(0), tirx.cosh(code.buffer(None)[code.vector(0)]))
+
+    softmax = rows.softmax
+    monkeypatch.setattr(rows, "softmax", uncompilable)
+    with pytest.warns(RuntimeWarning, match="`softmax_multiply` is not used"):
+        _, rules = two_kernels()
+    assert "matmul" in rules and "softmax" not in rules
+
+
+def test_a_rewrite_for_speed_that_fails_is_left_out(monkeypatch):
+    failing = relax_cse.rule("relax.matmul")(lambda call, graph: 1 / 0)
+    monkeypatch.setattr(products, "rules", lambda _: [failing])
+    with pytest.warns(RuntimeWarning, match="The step Products failed"):
+        assert two_kernels()[1] == {"matmul", "softmax"}

@@ -171,3 +171,39 @@ def test_the_command_line(run):  # noqa: F811
     ):
         assert run(*line.split()).status == 0, line
     assert "cache" in run("inspect", "m.so").err
+
+
+def caches(m, x):
+    m.cache.index_copy_(1, m.count.reshape(1), x.sum().expand(6, 1))
+    m.count += 1
+    return m.cache @ x
+
+
+def returns_its_cache(m, x):
+    caches(m, x)
+    return m.cache.view(4, 6)
+
+
+def reads_the_old_cache(m, x):
+    old = m.cache.clone()
+    return caches(m, x) + (old * m.cache).sum()
+
+
+def checks_after_caching(m, x):
+    return m.b[(caches(m, x)[:1] * 0 + x[0]).long()]
+
+
+@pytest.mark.parametrize(
+    "step", [caches, returns_its_cache, reads_the_old_cache, checks_after_caching]
+)
+def test_a_cache_is_updated_in_place_where_nothing_can_tell(step, tmp_path):
+    module = saved(step, path := tmp_path / "m.pt2")
+    built = relax_cse.build(relax_cse.load(path))
+    is_in_place = any("in_place" in kernel.name for kernel in built.report.kernels)
+    assert is_in_place == (step is caches)
+    model, inputs = Model(built), np.abs(floats(4, 4)).clip(0, 2)
+    wanted = [module(torch.from_numpy(x)).numpy().copy() for x in inputs]
+    found = [model.run({"x": x})["output"] for x in inputs]
+    np.testing.assert_allclose(found, wanted, rtol=1e-4, atol=1e-5)
+    with pytest.raises(Exception, match="out of"):
+        model.run({"x": inputs[0]})

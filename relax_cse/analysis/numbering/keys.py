@@ -10,6 +10,7 @@ from relax_cse.analysis.numbering.terms import Terms
 from relax_cse.ir.ffi import field_names, items
 from relax_cse.ir.graph import CALL, FIELD, LITERAL, TUPLE, Node
 from relax_cse.ops.facts import facts_of
+from relax_cse.ops.faults import changes_when_inline
 
 
 def exact_key(
@@ -45,7 +46,7 @@ def _is_compiled_in(literal: Node, op: str) -> bool:
     value = literal.expr.value
     if "float" not in str(value.dtype):
         return False
-    return not facts_of(op).simplifies_only_zero or bool(value.numpy() == 0)
+    return changes_when_inline(op, value.numpy())
 
 
 def _spelling(call: Node, operands: list[Hashable], source: axes.Source) -> Hashable:

@@ -28,8 +28,10 @@ from relax_cse.rewrite.rule import Rule, rule, step
 class Generator:
     """For one module. `refused` has the bodies of kernels that TVM has failed to compile."""
 
-    def __init__(self, registers: Registers, refused: Collection[Hashable] = ()) -> None:
-        self.weights = Weights()
+    def __init__(
+        self, registers: Registers, weights: Weights, refused: Collection[Hashable] = ()
+    ) -> None:
+        self.weights = weights
         self.failures: dict[str, None] = {}  # a note for each, once
         self._registers, self._refused = registers, refused
         # Each kernel, and for each of its arguments a place among the plan's tensors, or a size.

@@ -154,9 +154,7 @@ class _Runs:
         kernel = self._source[name]
         if name in self._apart or not isinstance(kernel, tirx.PrimFunc) or not is_regular(kernel):
             return False
-        # Within a kernel, TVM holds these in a wider type, and would drop their rounding.
-        results = (str(getattr(each.ty, "dtype", "")) for each in kernel.params[inputs:])
-        if any(is_narrow(dtype) and dtype != "float16" for dtype in results):
+        if any(map(_loses_rounding, kernel.params[inputs:])):
             return False
         # Sizes of another dtype are other terms to `FuseTIR`.
         sizes = [size for param in kernel.params for size in getattr(param.ty, "shape", ())]
@@ -165,6 +163,12 @@ class _Runs:
             and all(position >= inputs for position in kernel_facts(kernel).writes)
             and not any(key in kernel.attrs for key in ("tirx.is_scheduled", "target"))
         )
+
+
+def _loses_rounding(result: tvm.ir.Var) -> bool:
+    """Within a kernel, TVM would hold it in a wider type."""
+    dtype = str(getattr(result.ty, "dtype", ""))
+    return is_narrow(dtype) and dtype != "float16"
 
 
 def without_unused_kernels(mod: tvm.IRModule) -> tvm.IRModule:

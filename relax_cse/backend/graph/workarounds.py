@@ -16,10 +16,11 @@ from relax_cse.ir.graph import IF, Node
 from relax_cse.ir.type_graph import definable_symbols
 from relax_cse.ops import table
 from relax_cse.ops.facts import facts_of
+from relax_cse.ops.faults import is_inline_scalar
 from relax_cse.rewrite.graph import RuleGraph
 from relax_cse.rewrite.rewriter import Sweep
 from relax_cse.rewrite.rule import rule, step
-from relax_cse.rules.terms import axes, is_inline_scalar, with_operands
+from relax_cse.rules.terms import axes, with_operands
 
 
 @step

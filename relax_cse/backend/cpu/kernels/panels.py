@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from tvm import relax, tirx
 
 from relax_cse.analysis import types
-from relax_cse.backend.cpu.kernels.code import Code, Index, ceil_div, least, most
+from relax_cse.backend.cpu.kernels.code import Code, Index, ceil_div, extent_from, least, most
 from relax_cse.backend.cpu.kernels.operands import Strided
 from relax_cse.backend.cpu.kernels.tile import Ahead
 from relax_cse.sizes.arithmetic import Size
@@ -60,6 +60,17 @@ def pack(weights: Any, panels: Any) -> None:
     for panel in range(panels.shape[1]):
         part = weights[..., panel * width : (panel + 1) * width]
         panels[:, panel, :, : part.shape[-1]], panels[:, panel, :, part.shape[-1] :] = part, 0
+
+
+def pack_when_run(code: Code, weights: Strided, shape: list[int], columns: int) -> None:
+    """As `pack`, in a kernel."""
+    batch, panels, depth, width = shape
+    with code.tasks(batch * panels, batch * panels * depth * width) as task, code.loop(depth) as k:
+        own, first = weights.fixed(code, [task // panels, k]), code.let(task % panels * width)
+        start = code.let((task * depth + k) * width)
+        code.clear(code.buffer(None), width, start)
+        with code.loop(extent_from(columns, width, first)) as column:
+            code.store(code.buffer(None), start + column, own.load(code, first + column, 0))
 
 
 def look_up(code: Code, count: Size, indices: Strided, table: Packed, columns: int) -> None:

@@ -16,7 +16,7 @@ from relax_cse.backend.tir.fences import with_wrapping
 from relax_cse.backend.tir.stages import is_regular, nests, stage_of
 from relax_cse.ir.ffi import collect, handle, op_name
 from relax_cse.ops.facts import facts_of
-from relax_cse.rules.terms import is_inline_scalar
+from relax_cse.ops.faults import is_inline_scalar
 
 # Those that a kernel holds just as memory does, and has vectors of.
 DTYPES = {"float32", "float16", "bool", "int64"} | {

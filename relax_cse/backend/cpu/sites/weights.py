@@ -15,7 +15,7 @@ from relax_cse.backend.cpu.kernels.operands import Operand, Run, Strided
 from relax_cse.backend.cpu.kernels.panels import Packed
 from relax_cse.backend.cpu.kernels.tile import Tile
 from relax_cse.ir.ffi import handle
-from relax_cse.rewrite.graph import RuleGraph
+from relax_cse.rewrite.graph import RuleGraph, with_type
 from relax_cse.rules.terms import const
 from relax_cse.sizes.arithmetic import equal
 
@@ -23,9 +23,14 @@ _WORTH_NARROWING = 1 << 14  # elements. Fewer stay in a cache.
 
 
 class Weights:
-    """Those of one module. A weight that several calls share is packed and stored once."""
+    """Those of one module. A weight that several calls share is packed and stored once.
 
-    def __init__(self) -> None:
+    The parameters past `num_input` of the function `prepared` are packed by kernels, which
+    `LiftTransformParams` is to move out of it.
+    """
+
+    def __init__(self, prepared: str | None = None) -> None:
+        self._prepared = prepared
         # Each key has a handle, which the tensor beside the result keeps valid.
         self._made: dict[Hashable, tuple[Any, relax.Expr]] = {}
         self._matrices: list[tuple[Any, Packed]] = []
@@ -39,8 +44,13 @@ class Weights:
             return None
         batch = [run for run in right.axes[0] if not equal(run.stride, 0)]
         known = _array(graph, right, [*batch, *right.axes[1], *right.axes[2]])
-        if known is None or batch not in ([], [*right.axes[0]]):
+        if batch not in ([], [*right.axes[0]]):
             return None
+        if known is None:
+            is_fixed = graph.dtype(right.tensor) == "float32" and self._is_fixed(
+                graph, right.tensor
+            )
+            return _packed_by_kernel(graph, code, right, sizes, not batch) if is_fixed else None
         has_words = known.dtype.kind == "i"
         width = Tile.of(code, sizes.columns, has_words).width
         key = handle(graph.tensor(right.tensor)), right.offset, *batch, *right.axes[1:], width
@@ -78,6 +88,16 @@ class Weights:
                 return packed
         return None
 
+    def _is_fixed(self, graph: RuleGraph, tensor: relax.Expr) -> bool:
+        function = graph.draft.graph
+        if (
+            function.name != self._prepared
+            or graph.site.scope.body is not function.root.bodies[0].scope
+        ):
+            return False
+        count = int(function.root.expr.attrs["num_input"])
+        return any(graph.same(tensor, weight) for weight in function.root.expr.params[count:])
+
     def _narrowest(self, matrices: Any, code: Code) -> Any:
         if matrices.dtype == "float32" and matrices.size >= _WORTH_NARROWING:
             dtypes = ["bfloat16", "float16"] if code.registers.widens_float16 else ["bfloat16"]
@@ -86,6 +106,22 @@ class Weights:
                     self.narrowed_bytes += narrow.nbytes
                     return narrow
         return matrices
+
+
+def _packed_by_kernel(
+    graph: RuleGraph, code: Code, right: Strided, sizes: Sizes, is_shared: bool
+) -> Packed | None:
+    numbers = right.offset, *graph.shape(right.tensor), *sizes[2:], 1 if is_shared else sizes.batch
+    if any(type(n) is not int for n in numbers):
+        return None
+    width = Tile.of(code, sizes.columns).width
+    shape = [numbers[-1], ceil_div(sizes.columns, width), sizes.depth, width]
+    packing = Code(code.registers, ty := relax.TensorType(shape, "float32"))
+    panels.pack_when_run(packing, right, shape, sizes.columns)
+    kernel, arguments = packing.finish("packing")
+    return Packed(
+        with_type(relax.call_tir(graph.kernel("packing", kernel), arguments, ty)), is_shared
+    )
 
 
 def _in_words(integers: Any, sizes: Sizes) -> Any:
