@@ -74,7 +74,10 @@ def renamed(mod):
     """Legalised, with names that mislead."""
     mod = relax.transform.LegalizeOps()(mod)
     kernels = [var for var, each in mod.functions_items() if isinstance(each, tirx.PrimFunc)]
-    return mod.replace_global_vars({var: f"softmax{at}" for at, var in enumerate(kernels)})
+    text = tvm.ir.save_json(mod)
+    for number, var in enumerate(kernels):
+        text = text.replace(f'"{var.name_hint}"', f'"softmax{number + 7}"')
+    return tvm.ir.load_json(text)
 
 
 @pytest.mark.parametrize(

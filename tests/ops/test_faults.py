@@ -1,6 +1,7 @@
 """TVM still has each fault that we work round. A test that fails here frees its workaround."""
 
 import pkgutil
+import warnings
 
 import ml_dtypes
 import numpy as np
@@ -10,6 +11,8 @@ from tvm import relax, s_tir, te, tirx
 from tvm.relax import transform
 from tvm.s_tir import dlight
 
+from relax_cse import build
+from relax_cse.backend.cpu import loops
 from relax_cse.ir.ffi import collect
 from relax_cse.ops.faults import Fault
 from relax_cse.support.isolation import isolated
@@ -115,7 +118,8 @@ def _():
                 r = R.match_cast(x, R.Tensor((k,), "float32"))
             else:
                 r = x
-            return R.match_cast(r, R.Tensor((k,), "float32"))
+            s = R.match_cast(r, R.Tensor((k,), "float32"))
+            return s
     """)
     return fails(lambda: stock(mod, *arguments(mod, flag=False)), "match_cast error")
 
@@ -255,16 +259,13 @@ def _():
 
 @shows(Fault.FUSED_LOOPS)
 def _():
-    def shared(length):
-        n = tvm.ir.Var("n", "int64")
-        x = te.placeholder((n,), "float32")
-        result = te.compute((3, length(n), length(n), 4), lambda *at: x[0])
-        sch = s_tir.Schedule(te.create_prim_func([x, result], "int64"))
-        *outer, _ = sch.get_loops(sch.get_child_blocks(sch.get_sblock("root"))[0])
-        sch.parallel(sch.fuse(*outer))
+    def build_with_any_loops_fused():
+        loops._has_sum = lambda _: False  # in the child alone
+        warnings.simplefilter("error")
+        summed = "R.sum(R.concat([a, a, b], 2), 0)"
+        build(expression(summed, "9 2 n 3 16", "9 2 1 3 16"), optimize=False)
 
-    shared(lambda n: 2 * n)
-    return fails(lambda: shared(lambda n: 2 * n + 1), "")
+    return fails(build_with_any_loops_fused, "CanProveDivisible")
 
 
 @shows(Fault.SHARED_BODIES)

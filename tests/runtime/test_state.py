@@ -181,7 +181,7 @@ def caches(m, x):
 
 def returns_its_cache(m, x):
     caches(m, x)
-    return m.cache.view(4, 6)
+    return m.cache
 
 
 def reads_the_old_cache(m, x):

@@ -123,7 +123,7 @@ class _Fingerprint:
         self.places: dict[int, int] = {}  # by handle
         self._operands: dict[object, int] = {}  # which a plan may name many times
 
-    def of(self, part: Any) -> Hashable:
+    def of(self, part: Any) -> Any:
         if isinstance(part, list | tuple):
             return type(part), *map(self.of, part)
         if isinstance(part, functools.partial):

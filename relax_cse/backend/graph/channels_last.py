@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+import tvm
 from tvm import relax
 
 from relax_cse.backend.graph.forms import is_convolution
@@ -57,7 +58,9 @@ def rules(registers: Registers) -> list[Rule]:
     def keep_channels_last(call: Any, graph: RuleGraph) -> Any:
         """f(to_first(x)) = to_first(f(x))"""
         op = op_name(call)
-        args = graph.fields(call.args[0]) if op == CONCAT else [*call.args]
+        given = graph.fields(call.args[0]) if op == CONCAT else [*call.args]
+        args = [each for each in given if type(each.ty) is not tvm.ir.PrimType]
+        bounds = given[len(args) :]  # of a clip
         rank = max(len(graph.shape(each)) for each in args)
         turned = [rank > 2 and is_turned(graph, each, rank) for each in args]
         if not (all(turned) if op == CONCAT else any(turned)):
@@ -86,7 +89,7 @@ def rules(registers: Registers) -> list[Rule]:
                 else None
             )
         if op in ELEMENTWISE:
-            return permuted(with_operands(call, *new), first)
+            return permuted(with_operands(call, *new, *bounds), first)
         mixed = own_axes(graph, call)
         left = [axis for axis in _last(rank) if call.attrs.keepdims or axis not in mixed]
         # The order of its terms decides which NaNs a maximum keeps.

@@ -29,12 +29,20 @@ def update_state_in_place(sweep: Sweep) -> None:
         if not count or graph.root in sweep.analysis.effects.called:
             continue
         state = graph.root.bodies[0].params[-count:]
-        commits = {node: param for param in state if (node := _commit_of(sweep, graph, param))}
-        others = (node for node in graph.nodes if node not in commits)
-        checks = [node.position for node in others if sweep.analysis.liveness.must_run(node)]
-        for commit, param in commits.items():
-            if commit.operands[1].definition.position > max(checks, default=-1):
+        checks = (node.position for node in graph.nodes if _may_fail(sweep, node))
+        last_check = max(checks, default=-1)
+        for param in state:
+            commit = _commit_of(sweep, graph, param)
+            if commit is not None and commit.operands[1].definition.position > last_check:
                 _in_place(sweep, rewriter, param, commit)
+
+
+def _may_fail(sweep: Sweep, node: Node) -> bool:
+    """The kernels that write the other state have effects, but make no check."""
+    liveness, is_direct = sweep.analysis.liveness, node.kind is CALL and not node.op
+    if is_direct and sweep.program.resolve(node.operands[0]).kernel is not None:
+        return liveness.checks(node)
+    return liveness.must_run(node)
 
 
 def _commit_of(sweep: Sweep, graph: Graph, param: Node) -> Node | None:
@@ -50,11 +58,9 @@ def _commit_of(sweep: Sweep, graph: Graph, param: Node) -> Node | None:
 
 def _in_place(sweep: Sweep, rewriter: Rewriter, param: Node, commit: Node) -> None:
     new, users = commit.operands[1].definition, rewriter.graph.users[param]
-    if (
-        new.op != "relax.call_tir"
-        or users != [new.operands[1], commit]
-        or rewriter.is_returned(new)
-    ):
+    if new.op != "relax.call_tir" or users != [new.operands[1], commit]:
+        return
+    if rewriter.is_returned(new) or rewriter.effects.result_written(new):
         return
     given = [*new.operands[1].operands]
     if given.count(param) != 1 or not structural_equal(new.ty, param.ty):

@@ -112,7 +112,7 @@ def matmul(
             code.clear(sums, rows * pitch)
         row_at = _left(code, sizes, left, batch, top, rows, most_rows)
         is_copied = not isinstance(right, Packed) or right.itemsize == 2
-        copy = code.scratch(longest * tile.width) if is_copied else None
+        copy: Any = code.scratch(longest * tile.width) if is_copied else None
         with code.loop(passes) as number_of_pass, code.loop(own_panels) as panel:
             start = code.let(number_of_pass * depth_each)
             depth = code.let(extent_from(sizes.depth, depth_each, start))
@@ -153,7 +153,7 @@ def matmul(
                 span = _Span(start, depth, code.let((first_panel + panel) * tile.width))
                 fill = _scatter if _period(right) else _copy
                 fill(code, copy, fixed(code, right, batch), sizes.columns, tile.width, span)
-                multiply(copy.__getitem__, 0)  # type: ignore[union-attr]
+                multiply(copy.__getitem__, 0)
         first = code.let(first_panel * tile.width)
         count = code.let(extent_from(sizes.columns, block_width, first))
         if is_by_columns:

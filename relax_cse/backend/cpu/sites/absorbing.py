@@ -6,6 +6,8 @@ import heapq
 from collections.abc import Callable
 from typing import Any
 
+import tvm
+
 from relax_cse.analysis import types
 from relax_cse.analysis.cost import size_in_bytes
 from relax_cse.backend.cpu.kernels.operands import (
@@ -132,7 +134,8 @@ def followers(rewriter: Rewriter, head: Node, taken: set[Node]) -> list[Node]:
 
 
 def _fits(node: Node, own: list[Node]) -> bool:
-    is_spelled = all(types.extents(each.ty) is not None for each in node.operands)
+    operands = (each for each in node.operands if type(each.ty) is not tvm.ir.PrimType)
+    is_spelled = all(types.extents(each.ty) is not None for each in operands)
     is_alike = is_spelled and all(types.have_equal_shapes(each.ty, node.ty) for each in own)
     return is_alike and scalar_function(node.expr) is not None
 
