@@ -17,10 +17,14 @@ from tvm.relax import op
 
 from relax_cse import build
 from relax_cse.backend import targets
+from relax_cse.backend.cpu.sites import weights as stored_weights
 from tests.backend.programs import run
 
 # AVX2, SSE, AVX-512 and Neon. LLVM splits vectors that are wider than this machine's.
-REGISTERS = [targets.Registers(*each) for each in [(256, 16), (128, 16), (512, 32), (128, 32)]]
+REGISTERS = [
+    targets.Registers(*each, widens_float16=True)
+    for each in [(256, 16), (128, 16), (512, 32), (128, 32)]
+]
 SIZES = [1, 2, 3, 5, 8, 13, 16, 24, 33, 64, 100]
 UNARY = [
     (op.nn.relu, torch.relu),
@@ -51,6 +55,10 @@ class Case:
         shape, numbers = ([each[side] for each in sizes] for side in (0, 1))
         if array is None:
             array = self.rng.standard_normal(numbers).astype("float32")
+            if may_be_known:  # a weight that is exact in 16 bits is stored so
+                array = array.astype(self.rng.choice(["float32", "float16", "bfloat16"])).astype(
+                    "float32"
+                )
             if not self.is_finite and may_be_known:  # a pruned weight makes a NaN of an infinity
                 array[self.rng.random(numbers) < 0.1] = 0
             elif not self.is_finite and self.rng.random() < 0.6:
@@ -100,6 +108,25 @@ class Case:
         scale = depth[1] ** -0.5
         result = op.matmul(a[0], b[0]) * relax.const(scale), a[1] @ b[1] * scale
         return *result, [*batch, rows, columns]
+
+    def contraction(self):
+        """An einsum, whose kernel is known only by its body."""
+        sizes = {letter: self.size(SIZES[:7]) for letter in "abcdef"}
+        roles = {letter: self.random.choice(["012", "02", "12", "01"]) for letter in "def"}
+        roles |= {"a": "02", "b": "12", "c": "01"}
+        terms = [
+            "".join(x for x in self.random.sample("abcdef", 6) if side in roles[x])
+            for side in "012"
+        ]
+        a, b = (self.tensor([sizes[x] for x in term], True) for term in terms[:2])
+        formula, dtype = "{},{}->{}".format(*terms), self.random.choice(["float32", "float64"])
+        expr = op.einsum([op.astype(x[0], dtype) for x in (a, b)], formula)
+        scale = math.prod(sizes[x][1] for x in roles if roles[x] == "01") ** -0.5
+        result = (
+            op.astype(expr, "float32") * relax.const(scale),
+            torch.einsum(formula, a[1], b[1]) * scale,
+        )
+        return *result, [None] * len(terms[2])
 
     def winograd(self):
         return self.convolution(is_winograd=True)
@@ -200,7 +227,7 @@ class Case:
 
 
 KINDS = [Case.matmul, Case.convolution, Case.attention, Case.rows, Case.convolution, Case.winograd]
-KINDS += [Case.concat, Case.reduction]
+KINDS += [Case.concat, Case.reduction, Case.contraction]
 
 
 def check(seed, is_finite=True):
@@ -214,7 +241,10 @@ def check(seed, is_finite=True):
             result = case.builder.emit_output(expr)
         case.builder.emit_func_output(result, case.params)
     registers = REGISTERS[seed // len(KINDS) % len(REGISTERS)]
-    with mock.patch.object(targets, "registers", lambda _: registers):
+    with (
+        mock.patch.object(targets, "registers", lambda _: registers),
+        mock.patch.object(stored_weights, "_WORTH_NARROWING", 0),
+    ):
         built = build(case.builder.get())
     np.testing.assert_allclose(run(built, case.arrays)[0], tensor.numpy(), rtol=2e-5, atol=2e-5)
     return {rule for kernel in built.report.kernels for rule in kernel.rules}

@@ -193,3 +193,20 @@ def test_a_profile_counts_launches_and_arithmetic_at_the_sizes_given():
     assert "GFLOP/s" in str(found)
     with pytest.raises(TypeError, match="only what `build` returns"):
         relax_cse.profile("model.so", inputs)
+
+
+@pytest.mark.parametrize(
+    ("image", "stays_last"),
+    [
+        ("R.permute_dims(R.reshape(a, [2, 3, 4, 8]), [0, 3, 1, 2])", True),
+        ("R.reshape(R.permute_dims(a, [0, 2, 1]), [2, 8, 3, 4])", True),
+        ("R.reshape(R.permute_dims(a, [0, 2, 1]), [2, 4, 6, 4])", False),
+    ],
+)
+def test_channels_stay_last_through_a_resize(image, stays_last):
+    taken = f"R.take({image}, b, axis=3, mode='clip')"
+    source = f"R.permute_dims(R.concat([R.exp({taken}), {image}], 3), [0, 2, 3, 1])"
+    mod = expression(source, "2 12 8", "5 int64")
+    built, arrays = build(mod), arguments(mod)
+    assert_close(run(built, arrays), run(tvm.compile(mod, "llvm"), arrays))
+    assert (built._kernels["take"].params[-1].shape[2] == 5) == stays_last

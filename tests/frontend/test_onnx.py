@@ -210,7 +210,10 @@ def test_recurrent_layers_of_any_length(op, gates, more):
         "r": floats(2, gates * 2, 2) / 4,
         "c": floats(2, gates * 4),
     }
-    calls = (floats(5, 2, 3), np.int32([5, 3])), (floats(20_000, 1, 3), np.int32([20_000]))
+    calls = [
+        (floats(n, len(ends), 3), np.int32(ends))
+        for n, *ends in [(5, 5, 3), (37, 20, 35), (20_000, 20_000)]
+    ]
     agree(model(text, **weights), *calls)
 
 

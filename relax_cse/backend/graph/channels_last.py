@@ -23,13 +23,18 @@ from relax_cse.rules.terms import (
     order,
     own_axes,
     permuted,
+    reshaped,
     with_operands,
 )
-from relax_cse.sizes.arithmetic import are_ones
+from relax_cse.sizes.arithmetic import all_equal, are_ones
+
+_TAKE = "relax.take"
 
 
 def rules(registers: Registers) -> list[Rule]:
-    derived: dict[int, tuple[Any, bool]] = {}  # by handle: whether it stems from a convolution
+    derived: dict[
+        int, tuple[Any, bool]
+    ] = {}  # by handle: whether it stems from a convolution or a resize
 
     def stems(graph: RuleGraph, expr: Any, depth: int = 8) -> bool:
         if handle(expr) not in derived:
@@ -41,7 +46,9 @@ def rules(registers: Registers) -> list[Rule]:
                 if op_name(call) == CONCAT
                 else call.args
             )
-            found = op_name(call) in CONVOLUTIONS or any(stems(graph, x, depth - 1) for x in args)
+            is_resize = op_name(call) == _TAKE and call.args[0].ty.ndim == expr.ty.ndim > 3
+            is_source = is_resize or op_name(call) in CONVOLUTIONS
+            found = is_source or any(stems(graph, x, depth - 1) for x in args)
             derived[handle(expr)] = expr, found
         return derived[handle(expr)][1]
 
@@ -63,7 +70,7 @@ def rules(registers: Registers) -> list[Rule]:
         bounds = given[len(args) :]  # of a clip
         rank = max(len(graph.shape(each)) for each in args)
         turned = [rank > 2 and is_turned(graph, each, rank) for each in args]
-        if not (all(turned) if op == CONCAT else any(turned)):
+        if not (all(turned) if op == CONCAT and rank == 3 else any(turned)):
             return None
         # On three axes a turn undoes itself, so the operands would take turns for ever.
         if rank == 3 and turned != [stems(graph, each) for each in args]:
@@ -100,7 +107,7 @@ def rules(registers: Registers) -> list[Rule]:
             [*map(left.index, sorted(left))],
         )
 
-    @rule("relax.take", of=PERMUTE)
+    @rule(_TAKE, of=[PERMUTE, "relax.reshape"])
     def take_channels_last(call: relax.Call, graph: RuleGraph) -> relax.Expr | None:
         """take(to_first(x), i, axis) = to_first(take(x, i, axis - 1)), as in a resize"""
         x, indices = call.args
@@ -108,9 +115,9 @@ def rules(registers: Registers) -> list[Rule]:
         if rank < 4 or call.attrs.axis is None or getattr(indices.ty, "ndim", 0) != 1:
             return None
         (axis,) = axes(graph, call.attrs.axis, x)
-        if axis < 2 or not is_turned(graph, x, rank):
+        if axis < 2 or (stored := _stored_last(graph, x)) is None:
             return None
-        taken = with_operands(call, graph.producer(x).args[0], indices, axis=axis - 1)
+        taken = with_operands(call, stored, indices, axis=axis - 1)
         return permuted(taken, _first(rank))
 
     @rule(*CONVOLUTIONS)
@@ -131,6 +138,18 @@ def rules(registers: Registers) -> list[Rule]:
         return permuted(new, [*map(image.index, attrs.out_layout)])
 
     return [convolve_channels_last, join_permutes, keep_channels_last, take_channels_last]
+
+
+def _stored_last(graph: RuleGraph, image: relax.Expr) -> relax.Expr | None:
+    """The image with its channels last, if it is made from that, or from a list of its pixels."""
+    (count, channels, *lengths), split = graph.shape(image), graph.producer(image, "relax.reshape")
+    turned = graph.producer(image if split is None else split.args[0], PERMUTE)
+    if turned is None or turned.ty.ndim < 3 or order(graph, turned) != _first(turned.ty.ndim):
+        return None
+    if split is None:
+        return turned.args[0]
+    is_by_pixel = all_equal(graph.shape(turned)[:2], [count, channels])
+    return reshaped(turned.args[0], [count, *lengths, channels]) if is_by_pixel else None
 
 
 def _first(rank: int) -> list[int]:

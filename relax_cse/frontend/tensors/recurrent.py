@@ -27,11 +27,19 @@ def run(
     """`x` is (time, batch, gates). Past its length, a sequence keeps its state and gives zeros."""
     count = x.shape[0]
 
-    def advance(time: Dim, given: Tensor, old: list[Tensor]) -> control.Step:
+    # For each step, its input, and which sequences have not ended.
+    series = [x]
+    if lengths is not None:
+        series.append(
+            layout.unsqueeze(lengths.astype("int64"), 1) > layout.along(layout.iota(count), 0, 3)
+        )
+
+    def advance(
+        old: Sequence[Tensor], given: Tensor, is_live: Tensor | None = None
+    ) -> control.Step:
         new = cell(given, old)
-        if lengths is None:
+        if is_live is None:
             return control.Step(new, new[:1])
-        is_live = layout.unsqueeze(lengths.astype("int64") > time, 1)
         kept = [where(is_live, a, b) for a, b in zip(new, old, strict=True)]
         return control.Step(kept, [where(is_live, new[0], 0)])
 
@@ -39,9 +47,14 @@ def run(
         """`size` steps. Their outputs are in the order of the steps."""
         first = done + index * size
         start = count - first - size if backwards else first
-        rows, outputs = layout.rows(layout.narrow(x, 0, start, size)), []
-        for step in reversed(range(size)) if backwards else range(size):
-            now, (output,), _ = advance(start + step, rows[step], [*now])
+        rows = [
+            *zip(
+                *(layout.rows(layout.narrow(each, 0, start, size)) for each in series), strict=True
+            )
+        ]
+        outputs = []
+        for given in rows[::-1] if backwards else rows:
+            now, (output,), _ = advance(now, *given)
             outputs.append(output)
         return control.Step(now, [layout.stack(outputs, 0)])
 
@@ -50,7 +63,7 @@ def run(
     for done, size, repeats in (0, _UNROLLED, blocks), (count - rest, 1, rest):
         if repeats != 0 or (count == 0 and size == 1):
             last, (outputs,) = control.loop(repeats, last, functools.partial(block, done, size))
-            parts.append(layout.reshape(outputs, [repeats * size, *outputs.shape[2:]]))
+            parts.append(layout.reshape(outputs, [repeats * size, x.shape[1], state[0].shape[1]]))
     outputs = layout.concat(parts, 0)
     return layout.flip(outputs, 0) if backwards else outputs, last
 

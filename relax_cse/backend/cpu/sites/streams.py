@@ -13,7 +13,7 @@ from relax_cse.rules.terms import own_axes
 from relax_cse.sizes.arithmetic import Size, equal
 
 _FEW = 4  # operands, which a fused kernel can choose among for each element
-_WIDE = 64  # elements. If vectors do not divide such a row, those choices cost more than a copy.
+_WIDE = 64  # elements. Along a longer row, those choices cost more than a copy.
 _SHORT = 512  # terms. The schedules do well on shorter sums, and fuse more with them.
 _DEPTH = 3  # of elementwise ops before a sum
 
@@ -63,9 +63,9 @@ def is_worth_copying(site: Site) -> bool:
         return False
     axis = int(site.call.attrs.axis) % len(site.shape)
     lengths = [site.graph.shape(x)[axis] for x in given]
-    is_ragged = any(type(n) is int and n > _WIDE and n % 8 for n in lengths)
+    is_wide = any(type(n) is int and n > _WIDE for n in lengths)
     is_inner = axis == len(site.shape) - 1
-    return len(given) > 1 and (len(given) > _FEW or not is_inner or is_ragged)
+    return len(given) > 1 and (len(given) > _FEW or not is_inner or is_wide)
 
 
 def concat(site: Site) -> Plan:
