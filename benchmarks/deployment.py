@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 import relax_cse
-from benchmarks import files, full_size
+from benchmarks import files, full_size, other_kinds
 from benchmarks.measure import best_seconds_in_bursts, header, row
 from relax_cse.check import peers
 
@@ -21,7 +21,7 @@ LENGTHS = 1, 8, 37, 128, 512
 def against_peers(names: list[str], folder: Path, threads: int, rounds: int) -> None:
     times = (f"{name} (ms)" for name in ("Ours", *peers.RUNTIMES))
     header("Model", *times, "Ours / faster", "Error", "Launches", "Build (s)")
-    ratios = []
+    ratios = {}
     for name in names:
         path, inputs = full_size.onnx_file(name, folder)
         mod, start = relax_cse.load(path), time.perf_counter()
@@ -32,17 +32,19 @@ def against_peers(names: list[str], folder: Path, threads: int, rounds: int) -> 
             [functools.partial(model.run, inputs), *others], rounds
         )
         error = files.error([*model.run(inputs).values()], files.own_runtime(path, inputs))
-        ratios.append(ours / min(rest))
+        ratios[name] = ours / min(rest)
         cells = (f"{1e3 * each:.1f}" for each in (ours, *rest))
         row(
             name,
             *cells,
-            f"{ratios[-1]:.2f}",
+            f"{ratios[name]:.2f}",
             f"{error:.0e}",
             built.report.launches,
-            f"{building:.0f}",
+            f"{building:.1f}",
         )
-    print(f"\nGeometric mean: {statistics.geometric_mean(ratios):.2f}")
+    for label, kind in ("common models", full_size.COMMON), ("other kinds", other_kinds.MODELS):
+        if own := [ratio for name, ratio in ratios.items() if name in kind]:
+            print(f"\nGeometric mean over {label}: {statistics.geometric_mean(own):.2f}")
 
 
 def against_static(folder: Path, threads: int, rounds: int) -> None:

@@ -142,7 +142,6 @@ class Lowering:
             generator = Generator(registers, Weights(self.prepared), self._refused)
             yield from self._to_forms(registers)
             yield functools.partial(self._generated, generator, select.FOR_OPS)
-            yield self._optional("UpdateState", update_state_in_place)
         if self.prepared is not None:
             yield LiftTransformParams([self.prepared])
         if self._schedule:
@@ -173,6 +172,8 @@ class Lowering:
         yield self._optional("ChannelsLast", *channels_last.rules(registers))
 
     def _to_machine(self) -> Iterator[Stage]:
+        if self._generates:
+            yield self._optional("UpdateState", update_state_in_place)
         if self._schedule:
             yield self._fused
         yield self._scheduled

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import tvm
 
 import relax_cse
 from relax_cse import Model
@@ -22,6 +23,7 @@ class Stateful(torch.nn.Module):
         self.register_buffer("cache", torch.zeros(6, 4))
         self.register_buffer("a", torch.arange(4.0))
         self.register_buffer("b", torch.ones(4), persistent=False)
+        self.register_buffer("column", torch.arange(6.0))
         self.register_buffer("count", torch.tensor(0))
         self.rate = torch.nn.Parameter(torch.ones(4), requires_grad=False)
 
@@ -189,21 +191,41 @@ def reads_the_old_cache(m, x):
     return caches(m, x) + (old * m.cache).sum()
 
 
+def caches_other_state(m, x):
+    m.cache.index_copy_(1, m.count.reshape(1), m.column.view(6, 1))
+    m.column += x.sum()
+    m.count += 1
+    return m.cache @ x
+
+
 def checks_after_caching(m, x):
     return m.b[(caches(m, x)[:1] * 0 + x[0]).long()]
 
 
 @pytest.mark.parametrize(
-    "step", [caches, returns_its_cache, reads_the_old_cache, checks_after_caching]
+    "step",
+    [caches, returns_its_cache, reads_the_old_cache, caches_other_state, checks_after_caching],
 )
 def test_a_cache_is_updated_in_place_where_nothing_can_tell(step, tmp_path):
     module = saved(step, path := tmp_path / "m.pt2")
     built = relax_cse.build(relax_cse.load(path))
     is_in_place = any("in_place" in kernel.name for kernel in built.report.kernels)
-    assert is_in_place == (step is caches)
+    assert is_in_place == (step in (caches, checks_after_caching))
     model, inputs = Model(built), np.abs(floats(4, 4)).clip(0, 2)
     wanted = [module(torch.from_numpy(x)).numpy().copy() for x in inputs]
     found = [model.run({"x": x})["output"] for x in inputs]
     np.testing.assert_allclose(found, wanted, rtol=1e-4, atol=1e-5)
     with pytest.raises(Exception, match="out of"):
         model.run({"x": inputs[0]})
+
+
+def test_a_call_that_fails_after_its_cache_was_read_leaves_that_as_it_was(tmp_path):
+    saved(checks_after_caching, path := tmp_path / "m.pt2")
+    machine = tvm.relax.VirtualMachine(relax_cse.build(relax_cse.load(path)), tvm.cpu())
+    state = [tvm.runtime.tensor(each.numpy()) for each in machine["initial_state"]()]
+    machine["main"](tvm.runtime.tensor(np.ones(4, "float32")), *state)
+    before = [each.numpy() for each in state]
+    assert before[0][:, 0].all()
+    with pytest.raises(Exception, match="out of"):
+        machine["main"](tvm.runtime.tensor(np.full(4, 9, "float32")), *state)
+    np.testing.assert_equal([each.numpy() for each in state], before)
