@@ -46,11 +46,11 @@ def kernel_facts(kernel: tirx.PrimFunc) -> Facts:
     scan = _Scan()
     for node in collect(kernel.body, *_HANDLERS):
         _HANDLERS[type(node)](scan, node)
-    pending = list(scan.written)
+    pending = list(scan.written & scan.sources.keys())
     while pending:
-        sources = scan.sources[pending.pop()] - scan.written
+        sources = _addresses(scan.sources[pending.pop()]) - scan.written
         scan.written |= sources
-        pending += sources
+        pending += sources & scan.sources.keys()
     params = items(kernel.params)
     writes = tuple(index for index, param in enumerate(params) if handle(param) in scan.written)
     return Facts(scan.barrier, writes, asserts=scan.asserts)
@@ -73,13 +73,13 @@ class _Scan:
         self.barrier: Reason | None = None
         self.asserts = False
         self.written: set[int] = set()
-        self.sources: defaultdict[int, set[int]] = defaultdict(set)  # what a name points into
+        self.sources: defaultdict[int, list[Any]] = defaultdict(list)  # what a name points into
 
     def store(self, store: tvm.tirx.BufferStore) -> None:
         self.written.add(handle(store.buffer))
 
     def alias(self, name: Any, target: Any) -> None:
-        self.sources[handle(name)] |= _addresses(target)
+        self.sources[handle(name)].append(target)
 
     def call(self, call: relax.Call) -> None:
         name = op_name(call)

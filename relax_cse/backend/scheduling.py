@@ -41,7 +41,7 @@ def schedule_kernel(
 ) -> _Scheduled:
     target = kernel.attrs.get("target", target)
     is_gpu = targets.is_gpu(target)
-    is_ours = is_regular(kernel) and not kernel.attrs.get("tirx.is_scheduled")
+    is_ours = not kernel.attrs.get("tirx.is_scheduled") and is_regular(kernel)
     with target:
         if is_ours:
             kernel = sums.with_wide_sums(copy(kernel), any_length=not is_gpu)

@@ -152,16 +152,20 @@ class _Runs:
 
     def _check_kernel(self, name: str, inputs: int) -> bool:
         kernel = self._source[name]
-        if name in self._apart or not isinstance(kernel, tirx.PrimFunc) or not is_regular(kernel):
+        if name in self._apart or not isinstance(kernel, tirx.PrimFunc):
+            return False
+        if (
+            "tirx.is_scheduled" in kernel.attrs
+            or "target" in kernel.attrs
+            or not is_regular(kernel)
+        ):
             return False
         if any(map(_loses_rounding, kernel.params[inputs:])):
             return False
         # Sizes of another dtype are other terms to `FuseTIR`.
         sizes = [size for param in kernel.params for size in getattr(param.ty, "shape", ())]
-        return (
-            all(str(size.ty.dtype) == "int64" for size in sizes)
-            and all(position >= inputs for position in kernel_facts(kernel).writes)
-            and not any(key in kernel.attrs for key in ("tirx.is_scheduled", "target"))
+        return all(str(size.ty.dtype) == "int64" for size in sizes) and all(
+            position >= inputs for position in kernel_facts(kernel).writes
         )
 
 
