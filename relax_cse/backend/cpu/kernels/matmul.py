@@ -180,7 +180,7 @@ def _multiply_packed(
     right: Packed,
     base: Index,
     depth: Index,
-    ahead: Ahead,
+    ahead: Ahead | None,
     copy: Any,
     is_streamed: Any,
     multiply: Callable[..., None],

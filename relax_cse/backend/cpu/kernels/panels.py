@@ -18,6 +18,7 @@ class Packed(NamedTuple):
 
     tensor: relax.Expr
     is_shared: bool  # by the whole batch
+    is_cached: bool = False  # from the last step of a loop, so that prefetching only costs time
 
     @property
     def has_words(self) -> bool:
@@ -40,11 +41,13 @@ class Packed(NamedTuple):
             return tirx.reinterpret(f"float32{vector}", value.astype(f"uint32{vector}") << 16)
         return value.astype(f"float32{vector}") if dtype == "float16" else value
 
-    def prefetcher(self, code: Code, base: Index, depth: Index, tiles: Index) -> Ahead:
+    def prefetcher(self, code: Code, base: Index, depth: Index, tiles: Index) -> Ahead | None:
         """Asks for `depth` rows of the panel at `base`, evenly over the steps of so many tiles.
 
         Memory could not keep up with the first tile alone.
         """
+        if self.is_cached:
+            return None
         stride, line = code.let(ceil_div(self.width, most(tiles, 1))), _LINE_BYTES // self.itemsize
 
         def ahead(tile: Index, k: Index) -> None:

@@ -8,6 +8,8 @@ import tvm
 from tvm import relax
 
 from relax_cse.analysis import constants
+from relax_cse.analysis.call_graph import name_of
+from relax_cse.analysis.cost import size_in_bytes
 from relax_cse.backend.cpu.kernels import panels
 from relax_cse.backend.cpu.kernels.code import Code, ceil_div
 from relax_cse.backend.cpu.kernels.matmul import Sizes
@@ -20,6 +22,7 @@ from relax_cse.rules.terms import const
 from relax_cse.sizes.arithmetic import equal
 
 _WORTH_NARROWING = 1 << 14  # elements. Fewer stay in a cache.
+_CACHE_BYTES = 2 << 20  # the second caches of a few cores
 
 
 class Weights:
@@ -63,7 +66,9 @@ class Weights:
             self._made[key] = graph.tensor(right.tensor), relax.const(tensor)
             if matrices.dtype == "float32" and np.may_share_memory(matrices, known) and not batch:
                 self._matrices.append((matrices[0], Packed(self._made[key][1], True)))
-        return Packed(self._made[key][1], not batch)
+        function, packed = graph.draft.graph, self._made[key][1]
+        is_in_loop = function.name in map(name_of, function.globals)
+        return Packed(packed, not batch, is_in_loop and size_in_bytes(packed.ty) <= _CACHE_BYTES)
 
     def derived(
         self, graph: RuleGraph, view: Strided, shape: list[int], change: Callable[[Any], Any]
