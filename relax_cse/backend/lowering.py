@@ -18,16 +18,7 @@ from relax_cse.backend.build_report import BuildReport, failure
 from relax_cse.backend.cpu import select
 from relax_cse.backend.cpu.generate import Generator
 from relax_cse.backend.cpu.sites.weights import Weights
-from relax_cse.backend.graph import (
-    channels_last,
-    closures,
-    kernel_fusion,
-    memory,
-    narrow_floats,
-    products,
-    spelling,
-    workarounds,
-)
+from relax_cse.backend.graph import channels_last, kernel_fusion, products, spelling
 from relax_cse.backend.graph.raising import raising
 from relax_cse.backend.graph.specialising import specialise_loops
 from relax_cse.backend.graph.splitting import split_at_contraction
@@ -35,6 +26,7 @@ from relax_cse.backend.graph.state import update_state_in_place
 from relax_cse.backend.graph.transposes import absorb_transposes
 from relax_cse.backend.scheduling import is_scalar_function, schedule_kernel, schedule_kernels
 from relax_cse.backend.tir import sums
+from relax_cse.backend.workarounds import calls, closures, memory, narrow_floats
 from relax_cse.ir.graph import CALL
 from relax_cse.ir.program import Program, entry_points
 from relax_cse.passes.lifting import LiftTransformParams
@@ -122,18 +114,18 @@ class Lowering:
 
     def _raised(self, mod: tvm.IRModule) -> tvm.IRModule:
         # First, since a kernel that TVM has already made of `x * 0` does give 0.
-        mod = _rules("AvoidFaults", workarounds.bind_float_zeros)(mod)
+        mod = _rules("AvoidFaults", calls.bind_float_zeros)(mod)
         return self._optional("Raise", raising())(mod) if self._generates else mod
 
     def _to_kernels(self) -> Iterator[Stage]:
         yield closures.lift_local_functions
         avoided = [
-            workarounds.separate_branch_symbols,
-            workarounds.wide_scan,
-            workarounds.wide_sort,
+            calls.separate_branch_symbols,
+            calls.wide_scan,
+            calls.wide_sort,
         ]
         if self._is_gpu:
-            avoided.append(workarounds.scan_of_columns)
+            avoided.append(calls.scan_of_columns)
         yield _rules("AvoidFaults", *avoided)
         yield relax.backend.DispatchSampling()
         yield relax.backend.DispatchSortScan()
@@ -146,8 +138,8 @@ class Lowering:
             yield LiftTransformParams([self.prepared])
         if self._schedule:
             yield self._optional("AbsorbTransposes", absorb_transposes)
-        yield _rules("AvoidFaults", workarounds.copy_pooled_results)
-        legalizers = sums.LEGALIZERS | workarounds.LEGALIZERS
+        yield _rules("AvoidFaults", calls.copy_pooled_results)
+        legalizers = sums.LEGALIZERS | calls.LEGALIZERS
         yield transform.LegalizeOps(
             legalizers if self._is_gpu else narrow_floats.legalizers(legalizers)
         )
@@ -187,7 +179,7 @@ class Lowering:
         yield transform.LowerAllocTensor()
         yield transform.KillAfterLastUse()
         # That pass renames sizes, and may leave two branches with one symbol again.
-        yield _rules("AvoidFaults", workarounds.separate_branch_symbols)
+        yield _rules("AvoidFaults", calls.separate_branch_symbols)
         yield transform.LowerRuntimeBuiltin()
         yield transform.ComputePrimValue()
         yield transform.VMShapeLower()

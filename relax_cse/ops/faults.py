@@ -19,7 +19,7 @@ class Fault(enum.Enum):
 
     INLINE_SCALARS = (
         "Lowering simplifies with an inline scalar as with a real number, so `x * 0` loses a NaN",
-        "backend.graph.workarounds.bind_float_zeros",
+        "backend.workarounds.calls.bind_float_zeros",
     )
     REAL_NUMBERS = (
         "In a fused kernel, the simplifier makes `y` of `(x + y) - x`",
@@ -31,23 +31,23 @@ class Fault(enum.Enum):
     )
     POOLED_RESULTS = (
         "A fixed `arange` becomes a constant, so a write to it reaches later calls",
-        "backend.graph.workarounds.copy_pooled_results",
+        "backend.workarounds.calls.copy_pooled_results",
     )
     BRANCH_STORAGE = (
         "`StaticPlanBlockMemory` gives one branch's storage to the other",
-        "backend.graph.memory._with_storage_in_scope",
+        "backend.workarounds.memory._with_storage_in_scope",
     )
     STORAGE_UNDER_VIEWS = (
         "It also reuses the storage under a view that a packed function has returned",
-        "backend.graph.memory._may_return_view",
+        "backend.workarounds.memory._may_return_view",
     )
     BRANCH_SYMBOLS = (
         "A size that a branch defines is taken as defined after it, and in the other branch",
-        "backend.graph.workarounds.separate_branch_symbols",
+        "backend.workarounds.calls.separate_branch_symbols",
     )
     CLOSURES = (
         "`LambdaLift` loses captured sizes, and lowering forgets the type of a closure's result",
-        "backend.graph.closures.lift_local_functions",
+        "backend.workarounds.closures.lift_local_functions",
     )
     DROPPED_WRITES = (
         "Fusing drops an in-place write whose result is unused",
@@ -59,11 +59,11 @@ class Fault(enum.Enum):
     )
     NEGATIVE_NORM_AXIS = (
         "`batch_norm` with a negative axis cannot be legalised",
-        "backend.graph.workarounds.legalize_batch_norm",
+        "backend.workarounds.calls.legalize_batch_norm",
     )
     NEGATIVE_SLICE_AXIS = (
         "Nor can such a `strided_slice` of symbolic size",
-        "backend.graph.workarounds.legalize_strided_slice",
+        "backend.workarounds.calls.legalize_strided_slice",
     )
     NARROW_SUMS = (
         "A sum accumulates in the dtype of its terms",
@@ -75,15 +75,15 @@ class Fault(enum.Enum):
     )
     FLOAT8_CASTS = (
         "On a CPU, casts of float8 get zero, subnormals, overflow and NaN wrong",
-        "backend.graph.narrow_floats._encoded",
+        "backend.workarounds.narrow_floats._encoded",
     )
     BFLOAT16_NAN = (
         "A cast to bfloat16 may make a zero of a NaN",
-        "backend.graph.narrow_floats._to_bfloat16",
+        "backend.workarounds.narrow_floats._to_bfloat16",
     )
     BFLOAT16_QUERIES = (
         "`argmax` and `isnan` refuse bfloat16",
-        "backend.graph.narrow_floats._asks_about_bfloat16",
+        "backend.workarounds.narrow_floats._asks_about_bfloat16",
     )
     BFLOAT16_IN_LET = (
         "A bfloat16 in the value of a `Let` is read as an integer",
@@ -95,7 +95,7 @@ class Fault(enum.Enum):
     )
     SORTED_DTYPES = (
         "Sorts refuse most integers, and misorder bfloat16 and float8",
-        "backend.graph.workarounds.wide_sort",
+        "backend.workarounds.calls.wide_sort",
     )
     EMPTY_REDUCTIONS = (
         "A reduction of no elements is never started, and gives stale memory",

@@ -46,7 +46,7 @@ def rules(registers: Registers) -> list[Rule]:
                 if op_name(call) == CONCAT
                 else call.args
             )
-            is_resize = op_name(call) == _TAKE and call.args[0].ty.ndim == expr.ty.ndim > 3
+            is_resize = op_name(call) == _TAKE and args[0].ty.ndim == expr.ty.ndim > 3
             is_source = is_resize or op_name(call) in CONVOLUTIONS
             found = is_source or any(stems(graph, x, depth - 1) for x in args)
             derived[handle(expr)] = expr, found

@@ -86,7 +86,8 @@ class Code:
     def scratch(self, count: Index, dtype: str | None = None) -> Any:
         """A small one whose indices are all constants ends up in registers.
 
-        Give it no alias: `StorageRewrite` misses accesses through one, and overlays live buffers.
+        Give it no alias: `StorageRewrite` misses accesses through one, and overlays live buffers,
+        if the kernel goes through TVM's own pipeline.
         """
         buffer = _declared([count], dtype or self.dtype)
         self.add(tirx.AllocBuffer(buffer))

@@ -25,6 +25,7 @@ from relax_cse.backend.cpu.kernels.operands import (
     mapped,
     phases,
     sharing,
+    swapped,
     tensors,
 )
 from relax_cse.backend.cpu.kernels.panels import Packed
@@ -140,11 +141,8 @@ def matmul(
             if isinstance(right, Packed):
                 number = (0 if right.is_shared else batch * panels) + first_panel + panel
                 base = code.let((number * sizes.depth + start) * tile.width)
-                # The next panel, or the first one's next slice, or else the next task's first.
                 is_last = panel + 1 >= own_panels
-                again = depth_each - (own_panels - 1) * sizes.depth
-                wrapped = choice(start + depth < sizes.depth, again, sizes.depth - start)
-                lead = choice(is_last, wrapped, sizes.depth) * tile.width
+                lead = _lead(sizes.depth, start, depth_each, own_panels, is_last) * tile.width
                 lead = choice(is_streamed, _LEAD_BYTES // right.itemsize, lead)
                 tiles = most(rows_each // tile.height, 1)
                 ahead = right.prefetcher(code, code.let(base + lead), depth, tiles)
@@ -156,23 +154,56 @@ def matmul(
                 multiply(copy.__getitem__, 0)
         first = code.let(first_panel * tile.width)
         count = code.let(extent_from(sizes.columns, block_width, first))
+        step = math.gcd(sizes.columns, block_width) if type(sizes.columns) is int else 1
+        done = _Block(batch, top, rows, first, count, sums, pitch)
         if is_by_columns:
-            turned = output.mapped(lambda x: x.permuted([0, 2, 1]))
-            with code.loop(count) as j:
-                turned.write(
-                    code, (batch, first + j), top, rows, lambda at, i: sums[(at + i) * pitch + j]
-                )
+            _write_columns(code, done, output)
         else:
-            step = math.gcd(sizes.columns, block_width) if type(sizes.columns) is int else 1
-            with code.loop(rows) as i:
-                output.write(
-                    code,
-                    (batch, top + i),
-                    first,
-                    count,
-                    lambda at, j: sums[i * pitch + at + j],
-                    step,
-                )
+            _write_rows(code, done, output, step)
+
+
+class _Block(NamedTuple):
+    """The sums of one task."""
+
+    batch: Index
+    top: Index
+    rows: Index
+    first_column: Index
+    columns: Index
+    sums: Any
+    pitch: int
+
+
+def _write_rows(code: Code, done: _Block, output: Output, step: int) -> None:
+    with code.loop(done.rows) as row:
+
+        def value(at: Index, lane: Index) -> Any:
+            return done.sums[row * done.pitch + at + lane]
+
+        output.write(
+            code, (done.batch, done.top + row), done.first_column, done.columns, value, step
+        )
+
+
+def _write_columns(code: Code, done: _Block, output: Output) -> None:
+    turned = output.mapped(swapped)
+    with code.loop(done.columns) as column:
+
+        def value(at: Index, lane: Index) -> Any:
+            return done.sums[(at + lane) * done.pitch + column]
+
+        turned.write(code, (done.batch, done.first_column + column), done.top, done.rows, value)
+
+
+def _lead(depth: Size, start: Index, depth_each: Index, panels: Index, is_last: Any) -> Index:
+    """The packed rows from this slice of a panel to the one that is needed next.
+
+    That is the next panel's, or the first panel's next slice, or else the next task's first.
+    """
+    has_more = start + depth_each < depth
+    return choice(
+        is_last, choice(has_more, depth_each - (panels - 1) * depth, depth - start), depth
+    )
 
 
 def _multiply_packed(

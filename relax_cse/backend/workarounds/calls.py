@@ -1,4 +1,4 @@
-"""Keeps well-formed programs away from faults in TVM's lowering."""
+"""Respells the calls and the branches that TVM's lowering gets wrong."""
 
 import functools
 from typing import Any

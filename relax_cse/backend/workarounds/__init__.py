@@ -1,0 +1,1 @@
+"""Keeps well-formed programs away from the faults that `ops/faults.py` names."""
