@@ -14,6 +14,10 @@ _LAST_BITS_OF_WIDER = 2.0**-20
 _ROUND_BITS = 6  # a number of so few significant bits is no result of rounding
 
 
+def is_round(values: Any) -> Any:
+    return np.ldexp(np.frexp(values.astype(np.float64))[0], _ROUND_BITS) % 1 == 0
+
+
 class Jitter(NamedTuple):
     seed: int
     is_coarse: bool = False  # or else it changes only the last bits
@@ -33,8 +37,8 @@ class Jitter(NamedTuple):
         )
         if self.is_coarse or self.exact is None:
             return moved
-        is_round = (np.ldexp(np.frexp(wide)[0], _ROUND_BITS) % 1 == 0) & bool(wide.any())
-        return np.where(is_round | np.isin(wide, self.exact), value, moved)
+        is_kept = (is_round(wide) & bool(wide.any())) | np.isin(wide, self.exact)
+        return np.where(is_kept, value, moved)
 
     def of_weight(self, weight: Any, position: int) -> Any:
         return self._moved(weight, -1 - position, False)

@@ -8,7 +8,7 @@ import onnx
 import onnxruntime
 
 from relax_cse.check import outcomes
-from relax_cse.check.jitter import WEIGHT_SIZES, Jitter
+from relax_cse.check.jitter import WEIGHT_SIZES, Jitter, is_round
 from relax_cse.check.outcomes import Outcome
 from relax_cse.check.sides import Subject
 from relax_cse.frontend.loading import File
@@ -29,7 +29,13 @@ class OnnxRuntime(Subject):
         self._names = input_names
         self._optimized: Any = None
         graph, count = self._model.graph, len(self._model.graph.input)
-        small = [x for x in graph.initializer if math.prod(x.dims) in WEIGHT_SIZES]
+        # A quantised file may have no other floats that could show how its roundings flip.
+        scales = {node.input[1] for node in graph.node if node.op_type == "DequantizeLinear"}
+        small = [
+            x
+            for x in graph.initializer
+            if math.prod(x.dims) in WEIGHT_SIZES or (x.name in scales and _is_measured(x))
+        ]
         small = [x for x in small if x.data_type in _FLOATS and x.data_location != x.EXTERNAL]
         self._weights = {each.name: onnx.numpy_helper.to_array(each) for each in small}
         declared = {each.name for each in graph.input}
@@ -85,3 +91,13 @@ class OnnxRuntime(Subject):
         except Exception as error:
             return Outcome.failed(describe(error))
         return Outcome(outcomes.leaves(results[0] if len(results) == 1 else results), {})
+
+
+def _is_measured(scale: onnx.TensorProto) -> bool:
+    """A round scale makes exact ties, which a wrong rounding must not be excused for breaking."""
+    is_one = math.prod(scale.dims) == 1 and scale.data_location != scale.EXTERNAL
+    return (
+        is_one
+        and scale.data_type in _FLOATS
+        and not is_round(onnx.numpy_helper.to_array(scale)).all()
+    )
