@@ -93,6 +93,10 @@ class Fault(enum.Enum):
         "The analyser writes each `Let` out in full, so a chain of them takes exponential time",
         "backend.cpu.vector_math.copies",
     )
+    VECTOR_COMPARISONS = (
+        "The analyser fails on a variable for a cast vector of comparisons",
+        "backend.tir.fences.with_selects_for_casts",
+    )
     SORTED_DTYPES = (
         "Sorts refuse most integers, and misorder bfloat16 and float8",
         "backend.workarounds.calls.wide_sort",

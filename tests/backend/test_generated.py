@@ -210,3 +210,12 @@ def test_channels_stay_last_through_a_resize(image, stays_last):
     built, arrays = build(mod), arguments(mod)
     assert_close(run(built, arrays), run(tvm.compile(mod, "llvm"), arrays))
     assert (built._kernels["take"].params[-1].shape[2] == 5) == stays_last
+
+
+def test_a_matrix_that_is_worked_out_from_comparisons():
+    """As in the alignment of a speech model."""
+    mask = "R.logical_and(R.less_equal(b, c), R.less(c, b + R.const(3, 'int64')))"
+    source = f"R.matmul(R.permute_dims(a), {mask}.astype('float32'))"
+    mod = expression(source, "n 640", "n 1 int64", "m int64")
+    a, b, c = arrays = arguments(mod, n=9, m=70)
+    assert_close(run(build(mod), arrays)[:1], [a.T @ ((b <= c) & (c < b + 3)).astype("float32")])

@@ -217,6 +217,13 @@ def _():
     return sum(map(x.same_as, collect(analyzer.simplify(value), tvm.ir.Var))) == 2**8
 
 
+@shows(Fault.VECTOR_COMPARISONS)
+def _():
+    x = tirx.decl_buffer((16,), "float32")[tirx.Ramp(0, 1, 16)]
+    value = tirx.Cast("float32x16", tirx.And(x < x * x, x > x + x))
+    return fails(lambda: tvm.sym.Analyzer().bind(tvm.ir.Var("t", value.ty), value), "boolx16")
+
+
 @shows(Fault.SORTED_DTYPES)
 def _():
     mod = relax.backend.DispatchSortScan()

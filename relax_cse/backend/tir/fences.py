@@ -119,6 +119,18 @@ def held(value: Any) -> Any:
     return tirx.call_intrin(str(value.ty.dtype), _HELD, value)
 
 
+def with_selects_for_casts(part: Any) -> Any:
+    """The analyser fails on a variable for a cast vector of comparisons, and skips a condition."""
+
+    def selected(cast: tirx.Cast) -> Any:
+        dtype = str(cast.ty.dtype)
+        if cast.value.ty.dtype != "bool":
+            return cast
+        return tirx.Select(cast.value, tirx.const(1, dtype), tirx.const(0, dtype))
+
+    return tvm_ffi.structural_map(part, (tirx.Cast, selected))
+
+
 def of_naturals(division: Any) -> Any:
     """A quotient or a remainder of what is not negative. TVM may take minutes to prove that."""
     return tirx.call_intrin(

@@ -13,7 +13,7 @@ from relax_cse.analysis import types
 from relax_cse.backend.cpu.kernels.flops import symbols, with_flops
 from relax_cse.backend.cpu.vector_math import expanded
 from relax_cse.backend.targets import Registers
-from relax_cse.backend.tir.fences import held, of_naturals
+from relax_cse.backend.tir.fences import held, of_naturals, with_selects_for_casts
 from relax_cse.backend.tir.stages import RULE
 from relax_cse.ir.ffi import collect, handle, variables
 from relax_cse.sizes.arithmetic import nominal
@@ -220,7 +220,7 @@ class Code:
             tirx.DeclBuffer(flat, data=self._params[key][1].data)
             for (key, _), flat in self._flat.items()
         ]
-        body = _sequence(views + self._blocks[0])
+        body = with_selects_for_casts(_sequence(views + self._blocks[0]))
         shapes = [size for _, param in (*inputs, output) for size in param.shape]
         bound = {handle(each.loop_var) for each in collect(body, tirx.For)}
         bound |= {handle(each.var) for each in collect(body, tirx.Bind, tirx.Let)}
