@@ -118,7 +118,7 @@ class Excuses:
         """Last bits can grow, or flip a rounding. Then they do so in the source too."""
         gaps = [_Gap(each) for each in differences if each.kind is Kind.ELEMENTS]
         forms = [each for each in differences if each.kind is Kind.FORM]
-        for moved in self._fine_runs(is_near=not forms and all(gap.is_near for gap in gaps)):
+        for moved in self._fine_runs(gaps, is_near=not forms and all(gap.is_near for gap in gaps)):
             for gap in gaps:
                 gap.note(moved)
             if forms and moved.error is None:
@@ -135,7 +135,7 @@ class Excuses:
         self.is_drowned = not forms and all(gap.is_chaotic for gap in left)
         return forms + _left(gaps)
 
-    def _fine_runs(self, is_near: bool) -> Iterator[Outcome]:
+    def _fine_runs(self, gaps: list["_Gap"], is_near: bool) -> Iterator[Outcome]:
         """Some evidence holds only for a small difference.
 
         To move zeros would excuse any fault at a jump, such as a wrong `sign(0)`. And a large move
@@ -146,6 +146,12 @@ class Excuses:
             yield self.rerun(Jitter(seed, exact=exact, moves_zeros=is_near))
         if is_near and (optimized := self.optimized()) is not None:
             yield optimized
+        # A rounding that flips rarely may not have flipped yet, where others already have.
+        for seed in range(_FINE_RUNS, 8 * _FINE_RUNS):
+            left = sum(gap.unexplained(self.tolerance).sum() for gap in gaps)
+            if not 0 < left <= sum(gap.noisy_elements(self.tolerance) for gap in gaps) / 100:
+                return
+            yield self.rerun(Jitter(seed, exact=exact, moves_zeros=is_near))
 
 
 class _Gap:
@@ -191,6 +197,13 @@ class _Gap:
         if is_larger or self._gain_of(self.new) > _SLACK * self._gain + slack:
             return self.left
         return self.left & ~(self.size <= _SLACK * self.spread)
+
+    def noisy_elements(self, tolerance: Tolerance) -> int:
+        """How many have moved by more than the tolerance."""
+        if not is_float(self.difference.old):
+            return 0
+        slack = tolerance.relative(self.difference.old.dtype)
+        return int((self.spread > slack * (np.abs(self._finite) + self.signal)).sum())
 
     def typical(self, floor: float) -> Any:
         """The mean magnitude of the tensor, or of an element's row or column if that is less."""
